@@ -1,0 +1,44 @@
+"""Run PyTorch models with 8-bit weights and activations, faster than in 16 bits."""
+
+from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTensor's operators)
+from riffle8.checkpoints.files import CheckpointError
+from riffle8.checkpoints.load import load
+from riffle8.functional import (
+    compute_scale,
+    explain,
+    from_codes,
+    linear,
+    preshuffle,
+    quantize,
+    to_dialect,
+)
+from riffle8.hardware import capabilities
+from riffle8.nn.generation import generate
+from riffle8.nn.linear import Linear
+from riffle8.nn.quantize_model import quantize_model
+from riffle8.nn.scheme import Scheme
+from riffle8.ops.choice import use_backend
+from riffle8.ops.input_rule import InputRule
+from riffle8.tensor import PackedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "InputRule",
+    "Linear",
+    "PackedTensor",
+    "Scheme",
+    "capabilities",
+    "compute_scale",
+    "explain",
+    "from_codes",
+    "generate",
+    "linear",
+    "load",
+    "preshuffle",
+    "quantize",
+    "quantize_model",
+    "to_dialect",
+    "use_backend",
+]

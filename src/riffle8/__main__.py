@@ -1,0 +1,3 @@
+from riffle8.cli import main
+
+main()

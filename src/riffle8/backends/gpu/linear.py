@@ -1,0 +1,234 @@
+"""The matrix product for any GPU: every format and layout, with scales by tensor, row or block."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from riffle8.backends.gpu.codes import element_type, is_native, widen
+from riffle8.backends.gpu.program import (
+    INT32,
+    Program,
+    TritonKernel,
+    address,
+    pointer,
+    size_like,
+)
+from riffle8.backends.gpu.tiles import scale_row, scaled, tile_position
+from riffle8.backends.kernel import LinearLaunch
+from riffle8.blocks import ceil_div
+from riffle8.formats import FORMATS, Format
+from riffle8.problem import LinearProblem
+
+_SHORTEST_STEP = 32  # the K of one 8-bit matrix instruction
+_PRECISE_STEP = 128  # how many FP8 products a tensor core may sum before float32 takes over
+
+
+@dataclass(frozen=True)
+class LinearConfig:
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class _Constants:
+    config: LinearConfig
+    k: int
+    padded_k: int
+    layout_rows: int
+    layout_columns: int
+    x_format: Format | None
+    w_format: Format | None
+    x_block_rows: int | None
+    w_block_rows: int | None
+    x_block_k: int
+    w_block_k: int
+    x_k_blocks: int
+    w_k_blocks: int
+    widens: bool  # the operands become floats of 16 bits or more before they are multiplied
+    is_integer: bool
+    sums_by_step: bool  # each step's sum is scaled, and added to the others in float32
+
+
+@triton.jit
+def _linear_kernel(
+    x_ptr: tl.tensor,  # [m, K]
+    x_scale_ptr: tl.tensor,  # [m / x_block_rows, x_k_blocks] float32, or None
+    x_zero_point_ptr: tl.tensor,  # [m / x_block_rows] int32, or None
+    w_ptr: tl.tensor,  # [n, K] in its layout
+    w_scale_ptr: tl.tensor,  # [n / w_block_rows, w_k_blocks] float32, or None
+    w_sums_ptr: tl.tensor,  # [n] int32, or None
+    bias_ptr: tl.tensor,  # [n], or None
+    out_ptr: tl.tensor,  # [m, n]
+    m: tl.tensor,
+    n: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    TILE_M: tl.constexpr = C.config.tile_m
+    TILE_N: tl.constexpr = C.config.tile_n
+    TILE_K: tl.constexpr = C.config.tile_k
+    L: tl.constexpr = C.layout_rows
+    P: tl.constexpr = C.layout_columns
+    tile_row, tile_column = tile_position(tl.program_id(0), tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N))
+    out_row = tile_row * TILE_M + tl.arange(0, TILE_M)
+    out_column = tile_column * TILE_N + tl.arange(0, TILE_N)
+    # Past an edge, read the last row again: that needs no mask, and the result is not stored.
+    row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
+    x_rows = x_ptr + row.to(tl.int64) * C.k
+    w_rows = w_ptr + (column // L).to(tl.int64) * (L * C.padded_k) + column % L * P
+    x_scale_row, w_scale_row = scale_row(row, C.x_block_rows), scale_row(column, C.w_block_rows)
+
+    x_scale = tl.full([TILE_M], 1.0, tl.float32)
+    w_scale = tl.full([TILE_N], 1.0, tl.float32)
+    if x_scale_ptr is not None and C.x_k_blocks == 1:
+        x_scale = tl.load(x_scale_ptr + x_scale_row)
+    if w_scale_ptr is not None and C.w_k_blocks == 1:
+        w_scale = tl.load(w_scale_ptr + w_scale_row)
+
+    PRODUCT: tl.constexpr = tl.int32 if C.is_integer else tl.float32
+    sums = tl.zeros([TILE_M, TILE_N], tl.float32 if C.sums_by_step else PRODUCT)
+    for step in range(tl.cdiv(C.k, TILE_K)):
+        k = step * TILE_K + tl.arange(0, TILE_K)
+        x_tile = x_rows[:, None] + k[None, :]
+        w_tile = w_rows[:, None] + (k if L == 1 else k // P * (L * P) + k % P)[None, :]
+        if C.k % TILE_K == 0:
+            x, w = tl.load(x_tile), tl.load(w_tile)
+        else:
+            x = tl.load(x_tile, k[None, :] < C.k, 0.0)
+            w = tl.load(w_tile, k[None, :] < C.padded_k, 0.0)
+        if C.widens:
+            WIDE: tl.constexpr = x.dtype if C.x_format is None else tl.float16
+            x, w = widen(x, C.x_format, WIDE), widen(w, C.w_format, WIDE)
+
+        if C.sums_by_step:
+            factor = x_scale
+            if C.x_k_blocks > 1:
+                block = step * TILE_K // C.x_block_k
+                factor = tl.load(x_scale_ptr + x_scale_row.to(tl.int64) * C.x_k_blocks + block)
+            part = tl.dot(x, w.T, out_dtype=PRODUCT, input_precision="ieee").to(tl.float32)
+            if C.w_k_blocks > 1:
+                block = step * TILE_K // C.w_block_k
+                part *= tl.load(w_scale_ptr + w_scale_row * C.w_k_blocks + block)[None, :]
+            sums += part * factor[:, None]
+        else:
+            sums = tl.dot(x, w.T, sums, out_dtype=PRODUCT, input_precision="ieee")
+
+    if x_zero_point_ptr is not None:
+        zero_point = tl.load(x_zero_point_ptr + x_scale_row)
+        sums -= zero_point[:, None] * tl.load(w_sums_ptr + column)[None, :]
+    bias = tl.zeros([TILE_N], tl.float32)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + column).to(tl.float32)
+    y = scaled(sums, 1.0 if C.sums_by_step else x_scale[:, None], w_scale[None, :], bias[None, :])
+    inside = (out_row < m)[:, None] & (out_column < n)[None, :]
+    tl.store(out_ptr + out_row.to(tl.int64)[:, None] * n + out_column[None, :], y, inside)
+
+
+class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
+    name = "gpu.linear"
+    solves = LinearProblem
+
+    def declines(self, problem: LinearProblem) -> str | None:
+        if problem.w_block is None:
+            return "takes 8-bit weights"
+        if _longest_step(problem) < _SHORTEST_STEP:
+            return f"scale blocks must span a multiple of {_SHORTEST_STEP} along K"
+        if problem.zero_point and problem.scales_vary_along_k:
+            return "takes a zero point only with row or tensor scales"
+        if problem.may_overflow_int32 and not problem.scales_vary_along_k:
+            return "sums of this length can overflow int32"
+        if problem.is_integer and not problem.hardware.int8:
+            return f"{problem.hardware.arch} is not known to multiply INT8"
+        if max(problem.m, problem.n, problem.layout.tile_rows * problem.padded_k) >= 2**31:
+            return "counts rows and columns in 32 bits"
+        return None
+
+    def default_config(self, problem: LinearProblem) -> LinearConfig:
+        m, n = problem.m, problem.n
+        if m <= 16:
+            return _fit(problem, 16, 32)  # narrow, so that every processor has weights to read
+        if m <= 64:
+            return _fit(problem, 64, 32)
+        if ceil_div(m, 128) * ceil_div(n, 128) < problem.hardware.processors:
+            return _fit(problem, 64, 64)
+        return _fit(problem, 128, 128)
+
+    def configs(self, problem: LinearProblem) -> Sequence[LinearConfig]:
+        tiles = [(16, 32), (16, 64), (64, 32), (64, 64), (64, 128), (128, 128)]
+        return [_fit(problem, *tile) for tile in tiles]
+
+    def program(self, problem: LinearProblem, config: LinearConfig) -> Program:
+        hardware, layout = problem.hardware, problem.layout
+        widens = problem.weight_only or not all(
+            is_native(dtype, hardware) for dtype in (problem.x_dtype, problem.w_dtype)
+        )
+        in_short_accumulators = not (widens or problem.is_integer) and hardware.vendor == "nvidia"
+        constants = _Constants(
+            config,
+            problem.k,
+            problem.padded_k,
+            layout.tile_rows,
+            layout.tile_bytes,
+            FORMATS.get(problem.x_dtype),
+            FORMATS.get(problem.w_dtype),
+            problem.x_block_rows,
+            problem.w_block_rows,
+            problem.x_block[1] if problem.x_block else problem.k,
+            problem.w_block[1] if problem.w_block else problem.k,
+            problem.x_k_blocks,
+            problem.w_k_blocks,
+            widens,
+            problem.is_integer,
+            sums_by_step=problem.scales_vary_along_k
+            or (in_short_accumulators and not problem.fast_accum),
+        )
+        with_zero_point = pointer(torch.int32 if problem.zero_point else None)
+        arguments = (
+            pointer(element_type(problem.x_dtype, hardware), aligned=True),
+            pointer(None if problem.weight_only else torch.float32),
+            with_zero_point,
+            pointer(element_type(problem.w_dtype, hardware), aligned=True),
+            pointer(torch.float32),
+            with_zero_point,
+            pointer(problem.bias_dtype),
+            pointer(problem.out_dtype, aligned=True),
+            INT32,
+            size_like(problem.n),
+        )
+        return Program(_linear_kernel, arguments, constants, config.warps, config.stages)
+
+    def bind(
+        self, problem: LinearProblem, config: LinearConfig, launch: Callable[..., None]
+    ) -> LinearLaunch:
+        programs = ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
+
+        def run(*tensors: Tensor | None) -> None:
+            launch(programs, *map(address, tensors), problem.m, problem.n)
+
+        return run
+
+
+def _longest_step(problem: LinearProblem) -> int:
+    """The longest step along K that stays inside one scale block of each operand."""
+    blocks = (block[1] for block in (problem.x_block, problem.w_block) if block)
+    return math.gcd(_PRECISE_STEP, *(extent for extent in blocks if extent < problem.k))
+
+
+def _fit(problem: LinearProblem, tile_m: int, tile_n: int) -> LinearConfig:
+    """A configuration for this tile that fits the architecture's shared memory."""
+    hardware, itemsize = problem.hardware, problem.x_dtype.itemsize
+    tile_k = _longest_step(problem)
+    if tile_m * tile_n > 64 * 64 or itemsize == 4:
+        tile_k = min(tile_k, _PRECISE_STEP // itemsize)
+    stage_bytes = (tile_m * itemsize + tile_n) * tile_k
+    most_stages = 5 if hardware.vendor == "nvidia" else 2
+    # Operands that are widened pass through shared memory once more.
+    stages = min(hardware.shared_memory // stage_bytes - 2, most_stages)
+    return LinearConfig(tile_m, tile_n, tile_k, 8 if tile_m == 128 else 4, max(stages, 1))

@@ -1,0 +1,27 @@
+"""Device functions that every matrix-product kernel shares."""
+
+import triton
+import triton.language as tl
+
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def tile_position(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
+    """Walks the output in bands of rows, so that tiles in flight share their operands in L2."""
+    first_row = tile // (_BAND * column_tiles) * _BAND
+    band_rows = tl.minimum(row_tiles - first_row, _BAND)
+    within = tile % (_BAND * column_tiles)
+    return first_row + within % band_rows, within // band_rows
+
+
+@triton.jit
+def scale_row(row: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    """The row of scales that serves each row. None stands for one block over all rows."""
+    return row * 0 if BLOCK_ROWS is None else row // BLOCK_ROWS
+
+
+@triton.jit
+def scaled(sums: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """One order of roundings for all kernels, so that an INT8 row never depends on its batch."""
+    return tl.fma(sums.to(tl.float32) * x_scale, w_scale, bias)

@@ -1,0 +1,385 @@
+"""The product for few rows, which is as fast as the weights can be read.
+
+wgmma's first operand has 64 rows, but 64 weight rows a program would leave SMs idle at N = 4096.
+So the K axis is folded into those rows. With a fold of 2, the operand holds 32 weight rows at two
+consecutive 128-byte chunks of K, the other operand holds x's rows at the same two chunks, and the
+blocks on the product's diagonal are the ones wanted:
+
+                     x, chunk 0   x, chunk 1
+      w, chunk 0   [   wanted        waste   ]
+      w, chunk 1   [   waste         wanted  ]
+
+The waste costs nothing, since the tensor cores wait for memory anyway. It is a split of K across
+the warps of one program: no workspace, no atomics, and the same bits every time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
+from riffle8.backends.gpu.program import (
+    INT32,
+    Program,
+    TritonKernel,
+    address,
+    pointer,
+)
+from riffle8.backends.gpu.tiles import scale_row, scaled
+from riffle8.backends.hopper.compat import barrier, copy_to_shared
+from riffle8.backends.hopper.operands import declines_operands, row_bytes, with_aligned_rows
+from riffle8.backends.kernel import LinearLaunch
+from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.problem import LinearProblem, QuantizeLinearProblem
+
+_MOST_ROWS = 64
+_MOST_RESIDENT_CODES = 16384  # 128 for each thread, which holds them as floats to quantize them
+
+_SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 8, 2))
+_COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
+_WEIGHT_TILE = gl.constexpr(128 * 128)
+
+
+@dataclass(frozen=True)
+class SmallMConfig:
+    tile_m: int
+    fold: int  # a program takes 64 / fold weight rows at a time
+    depth: int  # wgmma products in flight, each over `fold` chunks of K
+    stages: int
+    programs_per_sm: int = 1
+
+    @property
+    def tile_n(self) -> int:
+        return 64 // self.fold
+
+    @property
+    def chunks(self) -> int:
+        """How many chunks of K one stage holds."""
+        return self.fold * self.depth
+
+    @property
+    def columns(self) -> int:
+        """Of one wgmma product. If fewer than 8 are wanted, several products share a tile of x."""
+        return max(self.fold * self.tile_m, 8)
+
+    @property
+    def x_tiles(self) -> int:
+        """For each stage."""
+        return self.chunks * self.tile_m // self.columns
+
+
+@dataclass(frozen=True)
+class _Constants:
+    config: SmallMConfig
+    x_stride: int
+    k_chunks: int
+    steps: int  # stages' worth of K
+    x_block_rows: int | None
+    w_block_rows: int | None
+    is_integer: bool
+    encoding: Encoding | None  # if x comes as floats
+    resident_chunks: int
+
+
+@gluon.jit
+def _fetch_weights(
+    w_tiles: gl.shared_memory_descriptor,
+    w_ptr: gl.tensor,
+    turn: gl.tensor,
+    n: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """Start the copy of this program's `turn`-th stage of weights, counted across its tiles."""
+    CONFIG: gl.constexpr = C.config
+    tile = gl.program_id(0) + turn // C.steps * gl.num_programs(0)
+    first_row, first_chunk = tile * CONFIG.tile_n, turn % C.steps * CONFIG.chunks
+    source = w_ptr + (first_row // 128).to(gl.int64) * (C.k_chunks * _WEIGHT_TILE)
+    source += first_chunk * _WEIGHT_TILE + first_row % 128 * 128
+    lane = gl.arange(0, 64, gl.SliceLayout(1, _COPY))[:, None]
+    byte = gl.arange(0, 128, gl.SliceLayout(0, _COPY))[None, :]
+    for product in gl.static_range(CONFIG.depth):
+        chunk = product * CONFIG.fold + lane // CONFIG.tile_n
+        wanted = first_row < n
+        if C.k_chunks % CONFIG.chunks != 0:
+            wanted &= first_chunk + chunk < C.k_chunks
+        copy_to_shared(
+            w_tiles.index(turn % CONFIG.stages * CONFIG.depth + product),
+            source + (chunk * _WEIGHT_TILE + lane % CONFIG.tile_n * 128 + byte),
+            wanted,
+        )
+
+
+@gluon.jit
+def _fetch_inputs(
+    x_tiles: gl.shared_memory_descriptor,
+    x_ptr: gl.tensor,
+    turn: gl.tensor,
+    m: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    CONFIG: gl.constexpr = C.config
+    lane = gl.arange(0, CONFIG.columns, gl.SliceLayout(1, _COPY))[:, None]
+    byte = gl.arange(0, 128, gl.SliceLayout(0, _COPY))[None, :]
+    row, first_k = lane % CONFIG.tile_m, turn % C.steps * (CONFIG.chunks * 128)
+    for product in gl.static_range(CONFIG.depth):
+        k = (product * CONFIG.fold + lane // CONFIG.tile_m) * 128 + byte
+        wanted = row < m
+        if C.x_stride % (CONFIG.chunks * 128) != 0:
+            wanted &= first_k + k < C.x_stride
+        copy_to_shared(
+            x_tiles.index(turn % CONFIG.stages * CONFIG.depth + product),
+            x_ptr + first_k + (row * C.x_stride + k),
+            wanted,
+        )
+
+
+@gluon.jit
+def _quantize_inputs(
+    x_ptr: gl.tensor, m: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """All of x as tiles of codes in shared memory, and its scales. Each program makes its own."""
+    ROWS: gl.constexpr = C.config.tile_m
+    COLUMNS: gl.constexpr = C.config.columns
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [2, 1, 16], [4, 1, 1], [2, 0, 1])
+    chunk = gl.arange(0, C.resident_chunks, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
+    row = gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    lane = gl.arange(0, 128, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))
+    k = chunk[:, None, None] * 128 + lane[None, None, :]
+    x = gl.load(x_ptr + row * C.x_stride + k, (row < m) & (k < C.x_stride), 0.0).to(gl.float32)
+
+    amax = gl.reduce(gl.reduce(gl.abs(x), 0, larger, keep_dims=True), 2, larger, keep_dims=True)
+    scale = scale_for(amax, C.encoding.format.qmax)
+    codes = encode(x, scale, C.encoding, False).to(DTYPE, bitcast=True)
+    codes = codes.reshape([C.resident_chunks * ROWS, 128])
+    resident = gl.allocate_shared_memory(DTYPE, codes.shape, _SHARED, codes)
+    tiles = resident._reinterpret(DTYPE, [codes.shape[0] // COLUMNS, COLUMNS, 128], _SHARED)
+    return tiles, scale.reshape([ROWS])
+
+
+@gluon.jit
+def _linear_small_m_kernel(
+    x_ptr: gl.tensor,  # [m, x_stride] codes, or floats
+    x_scale_ptr: gl.tensor,  # [m / x_block_rows] float32, or None for floats
+    w_ptr: gl.tensor,  # [n, K] in the hopper layout
+    w_scale_ptr: gl.tensor,  # [n / w_block_rows] float32
+    bias_ptr: gl.tensor,  # [n], or None
+    out_ptr: gl.tensor,  # [m, n]
+    m: gl.tensor,
+    n: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    CONFIG: gl.constexpr = C.config
+    TILE_M: gl.constexpr = CONFIG.tile_m
+    TILE_N: gl.constexpr = CONFIG.tile_n
+    DEPTH: gl.constexpr = CONFIG.depth
+    STAGES: gl.constexpr = CONFIG.stages
+    COLUMNS: gl.constexpr = CONFIG.columns
+    RESIDENT: gl.constexpr = C.encoding is not None
+    SUM: gl.constexpr = gl.int32 if C.is_integer else gl.float32
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 32])
+    OUT: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [1, 4], [0, 1])
+    out_row = gl.arange(0, TILE_M, gl.SliceLayout(0, OUT))
+
+    # The weights stream in while the previous kernel still runs; nothing else may be read yet.
+    w_tiles = gl.allocate_shared_memory(w_ptr.dtype.element_ty, [STAGES * DEPTH, 64, 128], _SHARED)
+    for early in gl.static_range(STAGES - 1):
+        _fetch_weights(w_tiles, w_ptr, gl.to_tensor(early), n, C)
+        if RESIDENT:
+            async_copy.commit_group()
+    gdc_wait()
+    gdc_launch_dependents()
+
+    if RESIDENT:
+        x_tiles, x_scale = _quantize_inputs(x_ptr, m, w_ptr.dtype.element_ty, C)
+        x_scale = gl.convert_layout(x_scale, gl.SliceLayout(0, OUT))
+    else:
+        X: gl.constexpr = x_ptr.dtype.element_ty
+        x_tiles = gl.allocate_shared_memory(X, [STAGES * DEPTH, COLUMNS, 128], _SHARED)
+        for early in gl.static_range(STAGES - 1):
+            _fetch_inputs(x_tiles, x_ptr, gl.to_tensor(early), m, C)
+            async_copy.commit_group()
+        x_scale = gl.load(x_scale_ptr + scale_row(out_row, C.x_block_rows), out_row < m, 0.0)
+
+    w_chunk = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None] // TILE_N
+    x_chunk = gl.arange(0, COLUMNS, gl.SliceLayout(0, MMA))[None, :] // TILE_M
+    zeros = gl.zeros([64, COLUMNS], SUM, MMA)
+    turn = 0
+    for tile in range(gl.program_id(0), gl.cdiv(n, TILE_N), gl.num_programs(0)):
+        # Asked for now, these have arrived when the sums are ready.
+        out_column = tile * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(1, OUT))
+        w_scale = gl.load(w_scale_ptr + scale_row(out_column, C.w_block_rows), out_column < n, 0.0)
+        bias = gl.zeros_like(w_scale)
+        if bias_ptr is not None:
+            bias = gl.load(bias_ptr + out_column, out_column < n, 0.0).to(gl.float32)
+
+        sums = zeros
+        for step in range(C.steps):
+            async_copy.wait_group(STAGES - 2)
+            fence_async_shared()
+            barrier()
+            first_w = turn % STAGES * DEPTH
+            first_x = step * CONFIG.x_tiles if RESIDENT else first_w
+            products = ()
+            for index in gl.static_range(DEPTH):
+                w = w_tiles.index(first_w + index)
+                x = x_tiles.index(first_x + index * CONFIG.x_tiles // DEPTH).permute((1, 0))
+                products += (warpgroup_mma(w, x, zeros, use_acc=False, is_async=True),)  # type: ignore[assignment]
+            # The barrier above also says that every warp has done with the stage refilled here.
+            _fetch_weights(w_tiles, w_ptr, turn + STAGES - 1, n, C)
+            if not RESIDENT:
+                _fetch_inputs(x_tiles, x_ptr, turn + STAGES - 1, m, C)
+            async_copy.commit_group()
+
+            # Each product spans 128 of K, which is all that FP8 tensor cores sum precisely.
+            products = warpgroup_mma_wait(0, products)
+            for index in gl.static_range(DEPTH):
+                shift = index * CONFIG.fold % (COLUMNS // TILE_M)
+                sums += gl.where(x_chunk == w_chunk + shift, products[index], zeros)
+            turn += 1
+
+        blocks = sums.reshape([CONFIG.fold, TILE_N, COLUMNS // TILE_M, TILE_M])
+        total = gl.convert_layout(gl.sum(gl.sum(blocks, 2), 0), OUT)
+        y = scaled(total, x_scale[None, :], w_scale[:, None], bias[:, None])
+        inside = (out_row < m)[None, :] & (out_column < n)[:, None]
+        gl.store(out_ptr + out_row.to(gl.int64)[None, :] * n + out_column[:, None], y, inside)
+    async_copy.wait_group(0)
+
+
+class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
+    name = "hopper.linear_small_m"
+    solves = LinearProblem
+
+    def declines(self, problem: LinearProblem) -> str | None:
+        if problem.m > _MOST_ROWS:
+            return f"is for at most {_MOST_ROWS} rows"
+        return declines_operands(problem)
+
+    def default_config(self, problem: LinearProblem) -> SmallMConfig:
+        return self.configs(problem)[0]
+
+    def configs(self, problem: LinearProblem) -> Sequence[SmallMConfig]:
+        m = problem.m
+        if m <= 4:
+            return [SmallMConfig(4, 4, 2, 5)]
+        if m <= 16:
+            return [SmallMConfig(16, 2, 2, 4)]
+        return [SmallMConfig(64, 1, 2, 3)]
+
+    def program(self, problem: LinearProblem, config: SmallMConfig) -> Program:
+        return _program(problem, config, problem.x_dtype, None)
+
+    def bind(
+        self, problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
+    ) -> LinearLaunch:
+        run = _bind(problem, config, launch)
+        if row_bytes(problem.k) == problem.k:
+            return run
+        return lambda x, *others: run(with_aligned_rows(x, problem.k), *others)
+
+
+class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, LinearLaunch]):
+    """The same kernel, with every program quantizing x for itself while its weights arrive."""
+
+    name = "hopper.quantize_linear_small_m"
+    solves = QuantizeLinearProblem
+
+    def declines(self, problem: QuantizeLinearProblem) -> str | None:
+        inputs = problem.quantize
+        if reason := declines_operands(problem.linear):
+            return reason
+        if inputs.scaling != "computed" or inputs.block_rows != 1 or inputs.amax_limit:
+            return "computes plain row scales only"
+        rows = next_power_of_two(inputs.rows)
+        if rows > 4 or rows * next_power_of_two(inputs.columns) > _MOST_RESIDENT_CODES:
+            return "x is too large for every program to quantize"
+        return None
+
+    def default_config(self, problem: QuantizeLinearProblem) -> SmallMConfig:
+        return self.configs(problem)[0]
+
+    def configs(self, problem: QuantizeLinearProblem) -> Sequence[SmallMConfig]:
+        return [SmallMConfig(next_power_of_two(problem.linear.m), 4, 2, 5)]
+
+    def program(self, problem: QuantizeLinearProblem, config: SmallMConfig) -> Program:
+        inputs = problem.quantize
+        return _program(problem.linear, config, inputs.dtype, Encoding.of(inputs))
+
+    def bind(
+        self, problem: QuantizeLinearProblem, config: SmallMConfig, launch: Callable[..., None]
+    ) -> LinearLaunch:
+        return _bind(problem.linear, config, launch)
+
+
+def _program(
+    problem: LinearProblem, config: SmallMConfig, x_dtype: torch.dtype, encoding: Encoding | None
+) -> Program:
+    k_chunks = problem.padded_k // 128
+    steps = ceil_div(k_chunks, config.chunks)
+    constants = _Constants(
+        config,
+        problem.k if encoding else row_bytes(problem.k),
+        k_chunks,
+        steps,
+        problem.x_block_rows,
+        problem.w_block_rows,
+        problem.is_integer,
+        encoding,
+        resident_chunks=next_power_of_two(steps * config.chunks),
+    )
+    arguments = (
+        pointer(x_dtype, aligned=True),
+        pointer(None if encoding else torch.float32),
+        pointer(problem.w_dtype, aligned=True),
+        pointer(torch.float32),
+        pointer(problem.bias_dtype),
+        pointer(problem.out_dtype),
+        INT32,
+        INT32,
+    )
+    return Program(_linear_small_m_kernel, arguments, constants, warps=4, dependent_launch=True)
+
+
+def _bind(
+    problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
+) -> LinearLaunch:
+    tiles = ceil_div(problem.n, config.tile_n)
+    # The fewest programs that finish in as few rounds, so that all of them finish together.
+    programs = ceil_div(
+        tiles, ceil_div(tiles, problem.hardware.processors * config.programs_per_sm)
+    )
+    m, n = problem.m, problem.n
+
+    def run(
+        x: Tensor,
+        x_scale: Tensor | None,
+        x_zero_point: Tensor | None,
+        w: Tensor,
+        w_scale: Tensor | None,
+        w_sums: Tensor | None,
+        bias: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        launch(
+            programs,
+            x.data_ptr(),
+            address(x_scale),
+            w.data_ptr(),
+            address(w_scale),
+            address(bias),
+            out.data_ptr(),
+            m,
+            n,
+        )
+
+    return run

@@ -1,0 +1,75 @@
+"""What every kernel offers to the code that chooses among them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from riffle8.problem import Problem
+
+ProblemT = TypeVar("ProblemT", bound=Problem)
+ConfigT = TypeVar("ConfigT")
+LaunchT = TypeVar("LaunchT")
+
+
+class QuantizeLaunch(Protocol):
+    def __call__(
+        self,
+        x: Tensor,  # contiguous and 16-byte aligned
+        codes: Tensor,  # written
+        scale: Tensor,  # float32 in the shape of the block grid; written if it is computed
+        zero_point: Tensor | None,  # int32, like the scale
+        amax_limit: float | None,
+        rows: Tensor | None,  # one int64: how many leading rows are valid
+        noise: Tensor | None,  # float32 like x, uniform in [0, 1), for stochastic rounding
+        /,
+    ) -> None: ...
+
+
+class LinearLaunch(Protocol):
+    """Tensors are contiguous. x and out may have any shape with the right number of elements."""
+
+    def __call__(
+        self,
+        x: Tensor,  # [M, K], 16-byte aligned
+        x_scale: Tensor | None,  # float32 in the shape of x's block grid
+        x_zero_point: Tensor | None,  # int32, like x_scale
+        w: Tensor,  # [Np, Kp] in the problem's layout, 16-byte aligned
+        w_scale: Tensor | None,  # float32 in the shape of w's block grid
+        w_sums: Tensor | None,  # [N] int32, each row's sum of codes; present with a zero point
+        bias: Tensor | None,  # [N]
+        out: Tensor,  # [M, N], 16-byte aligned; written
+        /,
+    ) -> None: ...
+
+
+class Kernel(ABC, Generic[ProblemT, ConfigT, LaunchT]):
+    """One way to solve one kind of problem. Only `prepare` may touch a device."""
+
+    name: ClassVar[str]  # "backend.kernel"
+    solves: ClassVar[type]  # the class of problem
+
+    @abstractmethod
+    def declines(self, problem: ProblemT) -> str | None:
+        """Why this kernel cannot take `problem`, or None if it can."""
+
+    @abstractmethod
+    def default_config(self, problem: ProblemT) -> ConfigT:
+        """The configuration expected to be fastest. It is computed, never timed."""
+
+    def configs(self, problem: ProblemT) -> Sequence[ConfigT]:
+        """Every configuration worth trying on `problem`, the default among them."""
+        return [self.default_config(problem)]
+
+    @abstractmethod
+    def prepare(self, problem: ProblemT, config: ConfigT, device: torch.device) -> LaunchT:
+        """Compile whatever is needed, and return the function that launches it."""
+
+
+class UntunedKernel(Kernel[ProblemT, None, LaunchT]):
+    """A kernel with nothing to configure."""
+
+    def default_config(self, problem: ProblemT) -> None:
+        return None

@@ -1,0 +1,1 @@
+"""Reading models from disk and from the hub."""

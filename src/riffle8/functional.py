@@ -1,0 +1,240 @@
+"""The public functions on tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from riffle8.blocks import Block, BlockLike, check_block
+from riffle8.formats import FORMATS, HALF_DTYPES, Format, dtype_name, resolve_format
+from riffle8.hardware import uses_fnuz
+from riffle8.layouts import layout_named
+from riffle8.ops import linear as linear_ops
+from riffle8.ops import quantize as quantize_ops
+from riffle8.ops.arguments import check_float_dtype, check_tensor, given_scale
+from riffle8.ops.storage import Storage, plain_storage, shuffled_storage
+from riffle8.tensor import PackedTensor, oriented, storage_of
+
+
+def quantize(
+    x: Tensor,
+    dtype: str | torch.dtype = "fp8",
+    block: BlockLike = "row",
+    *,
+    scale: float | Tensor | None = None,
+    amax_limit: float | None = None,
+    rows: int | Tensor | None = None,
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
+) -> PackedTensor:
+    """x as 8-bit codes, with one float32 scale for each block.
+
+    dtype: "fp8" (e4m3 in the device's dialect), "int8", or an 8-bit torch dtype.
+    block: what shares a scale: "tensor", "row", "column", or extents such as (128, 128).
+    scale: used in place of computed scales; values beyond its range saturate.
+    amax_limit: a cap on the magnitude from which a scale is computed.
+    rows: how many leading rows are valid. The rest affect no scale and become zeros.
+    rounding: "nearest", or "stochastic" with numbers drawn from `generator`.
+    """
+    x = _values(x)
+    codes, scales = quantize_ops.quantize(
+        x,
+        _format(dtype, x),
+        block,
+        scale=scale,
+        amax_limit=amax_limit,
+        rows=rows,
+        rounding=rounding,
+        generator=generator,
+    )
+    return PackedTensor(plain_storage(codes, scales, check_block(block)), x.dtype)
+
+
+def compute_scale(
+    x: Tensor,
+    dtype: str | torch.dtype = "fp8",
+    block: BlockLike = "row",
+    *,
+    amax_limit: float | None = None,
+    rows: int | Tensor | None = None,
+) -> Tensor:
+    """The scales that `quantize` would compute."""
+    x = _values(x)
+    return quantize_ops.compute_scale(x, _format(dtype, x), block, amax_limit=amax_limit, rows=rows)
+
+
+def from_codes(
+    codes: Tensor,
+    scale: float | Tensor | None,
+    block: BlockLike,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    layout: str = "plain",
+    shape: Sequence[int] | None = None,
+) -> PackedTensor:
+    """A PackedTensor with a copy of existing codes and scales. Nothing is requantized.
+
+    dtype: the float type that the tensor stands for.
+    layout, shape: the order of codes that come shuffled, and their shape before padding.
+    """
+    check_tensor("codes", codes)
+    check_float_dtype("dtype", dtype)
+    order = layout_named(layout)
+    if codes.dtype not in FORMATS and not (codes.dtype in HALF_DTYPES and scale is None):
+        raise TypeError(
+            f"codes must have an 8-bit dtype, or a 16-bit one and no scale; got {codes.dtype}. "
+            "Use .view(dtype) to say what raw bytes mean"
+        )
+    logical = tuple(codes.shape if shape is None else shape)
+    if len(logical) not in (2, 3) and not (order.is_plain and logical):
+        raise ValueError(f"codes in the {layout} layout cannot have shape {logical}")
+    padded = order.padded_shape(logical, codes.itemsize)
+    is_flat = codes.dim() < len(padded) and codes.numel() == torch.Size(padded).numel()
+    if tuple(codes.shape) != padded and not is_flat:
+        raise ValueError(
+            f"a tensor of shape {logical} takes {padded} codes in the {layout} layout, "
+            f"got {tuple(codes.shape)}"
+        )
+    scales = given_scale(scale, logical, block, codes.device) if codes.dtype in FORMATS else None
+    stored = shuffled_storage(
+        codes.detach().reshape(padded), scales, check_block(block), order, logical
+    )
+    return PackedTensor(stored, dtype)
+
+
+def to_dialect(q: PackedTensor, dtype: str | torch.dtype) -> PackedTensor:
+    """The same values in the OCP or the fnuz dialect of q's FP8 format, in the same layout."""
+    stored = storage_of(_packed("q", q))
+    source, target = FORMATS.get(stored.packed.dtype), _format(dtype, q)
+    if source is None or source.in_dialect(fnuz=target.is_fnuz) != target:
+        raise ValueError(
+            f"{target.name} is not a dialect of {dtype_name(stored.packed.dtype)}; "
+            "to change the format, quantize q.dequantize()"
+        )
+    converted = stored.in_dialect(target).packed_as(stored.layout)
+    return PackedTensor(converted, q.dtype, q._transposed)
+
+
+def preshuffle(w: Tensor, layout: str = "auto") -> PackedTensor:
+    """A copy of the weight w in the order in which kernels read it.
+
+    w: a PackedTensor, or a plain bfloat16 or float16 tensor; `[N, K]`, or `[E, N, K]` for experts.
+    layout: a layout's name, or "auto" for the best layout and dialect wherever w is, or goes.
+    """
+    order = None if layout == "auto" else layout_named(layout)
+    if check_tensor("w", w).dim() not in (2, 3):
+        raise ValueError(f"w must have shape [N, K] or [E, N, K], got {tuple(w.shape)}")
+    if isinstance(w, PackedTensor):
+        stored = oriented(w)
+    elif w.dtype in HALF_DTYPES:
+        stored = plain_storage(w.detach(), None, "tensor")
+    else:
+        raise TypeError(
+            f"w must be a PackedTensor or a 16-bit float tensor, got {w.dtype}; "
+            "make one with r8.quantize or r8.from_codes"
+        )
+    return PackedTensor(stored.packed_as(order), w.dtype)
+
+
+def linear(
+    x: Tensor,
+    w: PackedTensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | str | None = None,
+    out_scale: float | Tensor | None = None,
+    return_amax: bool = False,
+    fast_accum: bool = False,
+) -> Any:
+    """`x @ w.T + bias` for x `[..., K]` and w `[N, K]`.
+
+    A float x is quantized to w's format as `w.inputs` says; a PackedTensor is used as it is.
+
+    out_dtype: x's float dtype by default. An 8-bit one needs `out_scale`, and gives a PackedTensor.
+    return_amax: return `(y, amax)`, with the largest magnitude of y before its last rounding.
+    fast_accum: allow FP8 sums to stay in the tensor cores' shorter accumulators.
+    """
+    weight = oriented(_packed("w", w))
+    wants_codes = isinstance(out_dtype, str) or out_dtype in FORMATS
+    if not (wants_codes or return_amax or out_scale is not None):
+        return multiply(x, weight, bias, out_dtype, fast_accum)  # type: ignore[arg-type]
+
+    if wants_codes != (out_scale is not None):
+        raise ValueError(
+            f"an 8-bit out_dtype and out_scale go together; got out_dtype={out_dtype!r} "
+            f"{'without' if wants_codes else 'with'} out_scale"
+        )
+    check_tensor("x", x)
+    if wants_codes:
+        format = _format(out_dtype, x)
+        out_scale = given_scale(out_scale, (1,), "tensor", x.device, "out_scale")
+    elif out_dtype is not None:
+        check_float_dtype("out_dtype", out_dtype)
+    exact = multiply(x, weight, bias, torch.float32, fast_accum)
+    if wants_codes:
+        codes, scale = quantize_ops.quantize(exact, format, "tensor", scale=out_scale)
+        y: Tensor = PackedTensor(plain_storage(codes, scale, "tensor"), x.dtype)
+    else:
+        y = exact.to(out_dtype or x.dtype)
+    if not return_amax:
+        return y
+    return y, exact.detach().abs().amax() if exact.numel() else exact.new_zeros(())
+
+
+def multiply(
+    x: Tensor,
+    weight: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    """`linear` with a float result, for callers that already hold the weight's storage."""
+    operand, scale, block = _operand(x)
+    if bias is not None and type(bias) is not torch.nn.Parameter:
+        bias = _values(bias, "bias")
+    return linear_ops.linear(operand, scale, block, weight, bias, out_dtype or x.dtype, fast_accum)
+
+
+def explain(
+    x: Tensor,
+    w: PackedTensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+) -> str:
+    """The kernels and configurations that `linear` runs for these arguments, and why no others."""
+    operand, _, block = _operand(x)
+    weight = oriented(_packed("w", w))
+    text = str(linear_ops.plan(operand, block, weight, bias, out_dtype or x.dtype, fast_accum))
+    if w._transposed:
+        text += "\nw is a transposed view, which each call copies; r8.preshuffle(w) does that once"
+    return text
+
+
+def _operand(x: Tensor) -> tuple[Tensor, Tensor | None, Block | None]:
+    """An input as floats, or as codes with their scales and block."""
+    if not isinstance(x, PackedTensor):
+        return check_tensor("x", x), None, None
+    stored = oriented(x)
+    if stored.scale is None:
+        return x.dequantize(x.dtype), None, None
+    return stored.codes, *linear_ops.matrix_scales(stored)
+
+
+def _values(x: Tensor, name: str = "x") -> Tensor:
+    return x.dequantize(x.dtype) if isinstance(x, PackedTensor) else check_tensor(name, x)
+
+
+def _packed(name: str, value: object) -> PackedTensor:
+    if not isinstance(value, PackedTensor):
+        raise TypeError(
+            f"{name} must be a PackedTensor, got {type(value).__name__}; "
+            "make one with r8.quantize, r8.from_codes or r8.preshuffle"
+        )
+    return value
+
+
+def _format(dtype: object, beside: Tensor) -> Format:
+    return resolve_format(dtype, fnuz=uses_fnuz(beside.device))

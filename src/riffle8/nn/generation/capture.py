@@ -1,0 +1,82 @@
+"""Capturing a function as a CUDA graph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+
+class NotCapturableError(RuntimeError):
+    pass
+
+
+class HostReadGuard(TorchDispatchMode):
+    """Raises before an operator makes the host wait for the device.
+
+    CUDA would refuse too, but only by breaking off the capture, which leaves torch's allocator
+    and random generator unusable.
+    """
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if _waits_for_device(func, args, kwargs or {}):
+            raise NotCapturableError(f"its step calls {func}, which waits for the device")
+        return func(*args, **(kwargs or {}))
+
+
+def _waits_for_device(operator: Any, args: tuple, kwargs: dict) -> bool:
+    if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if operator is aten._to_copy.default:
+        return kwargs.get("device", args[0].device).type != args[0].device.type
+    if operator is aten.copy_.default:
+        return args[0].device != args[1].device
+    if operator.overloadpacket is aten.repeat_interleave and kwargs.get("output_size"):
+        return False
+    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
+        return any(isinstance(each, Tensor) and is_captured(each) for each in tree_leaves(args))
+    return False
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on `tensor` goes into a graph, and does not happen at once."""
+    return tensor.is_cuda
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all, as cuBLAS keeps a workspace for each stream
+
+
+def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A function that does on the device what `step` does. It returns the same tensor each time.
+
+    `step` runs once beforehand, and is not kept.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    caller = torch.cuda.current_stream(device)
+    stream.wait_stream(caller)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            step()  # kernels are compiled, and libraries set up, outside the capture
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                with HostReadGuard():
+                    result = step()
+            finally:
+                graph.capture_end()
+    finally:
+        caller.wait_stream(stream)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay

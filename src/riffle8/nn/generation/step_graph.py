@@ -1,0 +1,70 @@
+"""One decoding step of one model, captured for one batch size and cache capacity."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from riffle8.nn.generation import capture
+from riffle8.nn.generation.static_cache import StaticMirror
+
+_SMALLEST_CAPACITY = 256
+
+
+def capacity_for(length: int) -> int:
+    """Attention reads the whole cache, so it grows with the text: by doubling, later by less."""
+    capacity = max(1 << (length - 1).bit_length(), _SMALLEST_CAPACITY)
+    three_quarters = capacity * 3 // 4
+    return three_quarters if three_quarters >= max(length, 4 * _SMALLEST_CAPACITY) else capacity
+
+
+class StepGraph:
+    """Holds no reference to the model, so it neither keeps that alive nor stops it from moving."""
+
+    def __init__(
+        self, forward: Callable, inputs: dict[str, Any], cache_name: str, capacity: int
+    ) -> None:
+        cache, token = inputs[cache_name], inputs["input_ids"]
+        self.tokens_held = len(token) * capacity
+        self._cache_name = cache_name
+        # Made outside inference mode, the buffers can be written both in it and out of it.
+        with torch.inference_mode(False), torch.no_grad():
+            self.mirror = StaticMirror(cache, capacity)
+            self._buffers = {
+                name: value.new_zeros(
+                    (len(token), capacity) if name == "attention_mask" else value.shape
+                )
+                for name, value in inputs.items()
+                if isinstance(value, Tensor)
+            }
+            self._load(inputs)
+
+            def step() -> Tensor:
+                output = forward(**{**inputs, **self._buffers, cache_name: self.mirror.cache})
+                self._remember_form(output)
+                return output.logits
+
+            self._replay = capture.capture(step, token.device)
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        cache = inputs[self._cache_name]
+        length = cache.get_seq_length()
+        self._load(inputs)
+        logits = self._replay().clone()
+        self.mirror.lend(cache, length + 1)  # while the device works
+        return self._output_type(logits=logits, **{self._output_cache_name: cache})
+
+    def _load(self, inputs: dict[str, Any]) -> None:
+        self.mirror.read(inputs[self._cache_name])
+        for name, buffer in self._buffers.items():
+            if name == "attention_mask":  # what lies past its end is in the future, so masked
+                buffer = buffer[:, : inputs[name].shape[1]]
+            buffer.copy_(inputs[name])
+
+    def _remember_form(self, output: Any) -> None:
+        names = [each.name for each in dataclasses.fields(output) if each.name in output]
+        if len(names) != 2 or names[0] != "logits" or output[names[1]] is not self.mirror.cache:
+            raise capture.NotCapturableError(f"its step returns {', '.join(names)}")
+        self._output_type, self._output_cache_name = type(output), names[1]

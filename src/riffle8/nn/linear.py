@@ -1,0 +1,59 @@
+"""Linear layers with an 8-bit weight."""
+
+import torch
+from torch import Tensor, nn
+
+from riffle8.formats import dtype_name
+from riffle8.functional import multiply
+from riffle8.ops.arguments import check_float_dtype, check_tensor
+from riffle8.tensor import PackedTensor, oriented
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` with a frozen PackedTensor weight `[N, K]`. `r8.preshuffle` it for speed."""
+
+    def __init__(self, weight: PackedTensor, bias: Tensor | None = None) -> None:
+        if not isinstance(weight, PackedTensor):
+            raise TypeError(
+                f"weight must be a PackedTensor, got {type(weight).__name__}; "
+                "make one with r8.preshuffle(r8.quantize(weight))"
+            )
+        if weight.dim() != 2:
+            raise ValueError(f"weight must have shape [N, K], got {tuple(weight.shape)}")
+        if bias is not None:
+            check_float_dtype("bias's dtype", check_tensor("bias", bias).dtype)
+            if bias.shape != weight.shape[:1] or bias.device != weight.device:
+                raise ValueError(
+                    f"bias must have shape {tuple(weight.shape[:1])} on {weight.device}, "
+                    f"got {tuple(bias.shape)} on {bias.device}"
+                )
+        nn.Module.__init__(self)  # nn.Linear's own would allocate a float weight
+        self.out_features, self.in_features = weight.shape
+        self.weight = as_parameter(weight)
+        self.register_parameter("bias", None if bias is None else as_parameter(bias))
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if type(weight) is not PackedTensor:  # someone has put a plain tensor back
+            return super().forward(input)
+        return multiply(input, oriented(weight), self.bias)
+
+    def extra_repr(self) -> str:
+        if not isinstance(self.weight, PackedTensor):
+            return super().extra_repr()
+        codes, layout = dtype_name(self.weight.packed.dtype), self.weight.layout_name
+        return f"{super().extra_repr()}, codes={codes}, block={self.weight.block}, layout={layout}"
+
+
+class TransposedLinear(Linear):
+    """A converted transformers `Conv1D`, whose weight is `[K, N]`: the free transposed view."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if type(weight) is not PackedTensor:
+            return torch.nn.functional.linear(input, weight.T, self.bias)
+        return multiply(input, oriented(weight, transpose=True), self.bias)
+
+
+def as_parameter(tensor: Tensor) -> nn.Parameter:
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)

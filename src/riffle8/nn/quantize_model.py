@@ -1,0 +1,80 @@
+"""Converting a model's linear layers in place."""
+
+import warnings
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from riffle8.formats import FLOAT_DTYPES
+from riffle8.hardware import default_device
+from riffle8.nn.calibration import Calibration, input_ranges, static_rule
+from riffle8.nn.layers import WeightGroup, find_weights, untie_heads
+from riffle8.nn.scheme import Scheme, resolve_scheme
+from riffle8.ops.input_rule import InputRule
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+
+
+def quantize_model(
+    model: ModelT,
+    scheme: Scheme | str = "auto",
+    *,
+    skip: Iterable[str] = (),
+    fuse: bool = True,
+    calibration: Calibration | None = None,
+) -> ModelT:
+    """Give the model's `nn.Linear` and `Conv1D` layers 8-bit weights, in place, and return it.
+
+    Layers are converted one at a time, so the model still runs if this fails partway.
+
+    scheme: a `Scheme`, or the name of one.
+    skip: glob patterns of the modules to leave in 16 bits, with everything inside them.
+    fuse: allow neighbouring operations to be merged into one kernel.
+    calibration: sample inputs for a static scheme, each a tensor or a dict of keyword arguments.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    first = next(model.parameters(), None)
+    scheme = resolve_scheme(scheme, first.device if first is not None else default_device())
+    if scheme.needs_calibration and calibration is None:
+        raise ValueError("a static scheme needs sample inputs: pass calibration=")
+    groups = find_weights(model, skip, head=scheme.head)
+    for group in groups:
+        _check_weight(group)
+
+    rules: dict[str, InputRule] = {}
+    if scheme.needs_calibration and calibration is not None and groups:
+        rules = _static_rules(model, groups, scheme, calibration)
+    for group in groups:
+        group.install(scheme.pack(group.as_matrix(group.weight.detach()), rules.get(group.name)))
+    if scheme.head:
+        untie_heads(model)
+    return model
+
+
+def _check_weight(group: WeightGroup) -> None:
+    weight, name = group.weight, f"{group.name}.weight".lstrip(".")
+    if nn.parameter.is_lazy(weight) or weight.is_meta:
+        raise ValueError(f"{name} holds no values yet; load or initialize the model first")
+    if weight.dtype not in FLOAT_DTYPES or type(weight) is not nn.Parameter:
+        raise TypeError(
+            f"{name} must be a plain float tensor, got a {type(weight).__name__} of "
+            f"{weight.dtype}; pass skip=[{group.name!r}] to leave it"
+        )
+
+
+def _static_rules(
+    model: nn.Module, groups: list[WeightGroup], scheme: Scheme, calibration: Calibration
+) -> dict[str, InputRule]:
+    ranges = input_ranges(model, groups, calibration)
+    if unseen := [group.name for group in groups if group.name not in ranges]:
+        warnings.warn(
+            f"calibration never called {', '.join(unseen)}; their input scales stay dynamic",
+            stacklevel=3,
+        )
+    return {
+        group.name: static_rule(scheme, *ranges[group.name], group.weight.device)
+        for group in groups
+        if group.name in ranges
+    }

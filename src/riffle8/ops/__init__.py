@@ -1,0 +1,1 @@
+"""Operations on plain tensors: check the arguments, choose a kernel, register with torch."""

@@ -1,0 +1,85 @@
+"""Checks and conversions of arguments that several operations take."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from riffle8.blocks import BlockLike, block_grid, resolve_block
+from riffle8.formats import FLOAT_DTYPES, dtype_name
+from riffle8.tracing import is_traced
+
+_FLOAT32 = torch.finfo(torch.float32)
+_SMALLEST_FLOAT32 = 2.0**-149
+
+
+def check_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def check_float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        known = ", ".join(dtype_name(each) for each in FLOAT_DTYPES)
+        raise TypeError(f"{name} must be one of {known}; got {dtype!r}")
+
+
+def positive_number(name: str, value: object) -> float:
+    """A number, or a tensor of one element, that is positive and finite as a float32."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"{name} must be a single number, got shape {tuple(value.shape)}")
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    number = float(value)
+    if not _SMALLEST_FLOAT32 <= number <= _FLOAT32.max:
+        raise ValueError(f"{name} must be positive and finite in float32, got {number}")
+    return number
+
+
+def given_scale(
+    scale: object, shape: Sequence[int], block: BlockLike, device: torch.device, name: str = "scale"
+) -> Tensor:
+    """A user's scale as a new float32 tensor on `device`, in the shape of the block grid."""
+    grid = block_grid(shape, resolve_block(block, shape))
+    given_shape = tuple(scale.shape) if isinstance(scale, Tensor) else ()
+    fits = [size for size in given_shape if size != 1] == [size for size in grid if size != 1]
+    if not fits and not (math.prod(grid) == 0 and math.prod(given_shape) == 1):
+        hint = "; for a single scale, pass block='tensor'" if math.prod(given_shape) == 1 else ""
+        raise ValueError(
+            f"{name} must have shape {grid} for block={block!r} over shape {tuple(shape)}, "
+            f"got shape {given_shape}{hint}"
+        )
+    if not isinstance(scale, Tensor):
+        return torch.full(grid, positive_number(name, scale), dtype=torch.float32, device=device)
+
+    if not scale.is_floating_point():
+        raise TypeError(f"{name} must be a float tensor, got {scale.dtype}")
+    if scale.device != device and not scale.is_cpu:
+        raise ValueError(
+            f"{name} is on {scale.device}, but the tensor that it scales is on {device}"
+        )
+    values = scale.detach().to(torch.float32)
+    if values.is_cpu and not is_traced(values):  # elsewhere, looking would synchronize
+        bad = values[~((values > 0) & values.isfinite())]
+        if len(bad):
+            raise ValueError(f"{name} must be positive and finite in float32, got {bad[0].item()}")
+    result = torch.empty(grid, dtype=torch.float32, device=device)
+    return result.copy_(values.reshape(grid)) if fits else result
+
+
+def kernel_input(x: Tensor) -> Tensor:
+    """x as kernels read it: contiguous, 16-byte aligned and no wider than float32."""
+    if x.dtype is torch.float64:
+        x = x.float()
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype is torch.float64 else dtype

@@ -1,0 +1,164 @@
+"""The matrix product `x @ w.T + bias`, for eager, traced and differentiated calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from riffle8.blocks import Block, rows_per_scale, spread
+from riffle8.ops.arguments import kernel_input
+from riffle8.ops.choice import first_backend
+from riffle8.ops.linear_plan import Plan, Signature, check, plan_linear
+from riffle8.ops.storage import Storage, spec_from_text, sum_codes
+from riffle8.tracing import is_traced
+
+
+def linear(
+    x: Tensor,  # floats, or codes if x_scale is given
+    x_scale: Tensor | None,
+    x_block: Block | None,  # over x seen as [M, K]
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    if is_traced(x) or (needs_gradient and torch.is_grad_enabled()):
+        return _linear_op(
+            x, bias, x_scale, x_block, w.shape, w.spec.as_text(), *w[2:], out_dtype, fast_accum
+        )
+    return _run(x, x_scale, x_block, w, bias, out_dtype, fast_accum)
+
+
+def plan(
+    x: Tensor,
+    x_block: Block | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Plan:
+    return plan_linear(*_signature(x, x_block, w, bias, out_dtype, fast_accum))
+
+
+def matrix_scales(x: Storage) -> tuple[Tensor, Block]:
+    """The scales and the block of a quantized input, once its leading axes are merged."""
+    assert x.scale is not None
+    scale, block = x.scale, x.block
+    rows = rows_per_scale(x.shape, block)
+    if rows is None:
+        rows, scale = 1, spread(scale, x.shape, (*block[:-1], 1)).expand(*x.shape[:-1], -1)
+    return scale.reshape(scale.shape[:-1].numel(), scale.shape[-1]).contiguous(), (rows, block[-1])
+
+
+def _signature(
+    x: Tensor,
+    x_block: Block | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> tuple:
+    return (
+        x.shape,
+        x.dtype,
+        x.device,
+        x_block,
+        w.shape,
+        w.packed.dtype,
+        w.packed.device,
+        w.spec,
+        w.input_scale is not None,
+        w.input_zero_point is not None,
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        out_dtype,
+        fast_accum,
+        first_backend.get(),
+    )
+
+
+def _run(
+    x: Tensor,
+    x_scale: Tensor | None,
+    x_block: Block | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    steps = plan(x, x_block, w, bias, out_dtype, fast_accum)
+    out = x.new_empty(steps.out_shape, dtype=steps.out_dtype)
+    if steps.multiply is None:
+        return (out.zero_() if bias is None else out.copy_(bias)).to(out_dtype)
+
+    x, zero_point, sums = kernel_input(x), None, None
+    if steps.quantize is not None:
+        x_scale, zero_point = w.input_scale, w.input_zero_point
+        if x_scale is None:
+            x_scale = x.new_empty(steps.x_grid, dtype=torch.float32)
+            zero_point = torch.empty_like(x_scale, dtype=torch.int32) if steps.zero_point else None
+        if steps.zero_point:
+            sums = sum_codes(w.codes) if w.code_sums is None else w.code_sums
+        codes = torch.empty_like(x, dtype=w.packed.dtype)
+        steps.quantize.launch(x, codes, x_scale, zero_point, w.spec.input_amax_limit, None, None)
+        x = codes
+    if bias is not None:
+        bias = bias.contiguous()
+    steps.multiply.launch(x, x_scale, zero_point, w.packed, w.scale, sums, bias, out)
+    return out if out_dtype is steps.out_dtype else out.to(out_dtype)
+
+
+def _regroup(
+    x: Tensor,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    x_block: Sequence[int] | None,
+    w_shape: Sequence[int],
+    w_spec: str,
+    *rest: Any,
+) -> tuple:
+    """The custom operator's flat arguments as those of `linear`."""
+    *w_tensors, out_dtype, fast_accum = rest
+    w = Storage(tuple(w_shape), spec_from_text(w_spec), *w_tensors)
+    block = None if x_block is None else tuple(x_block)
+    return x, x_scale, block, w, bias, out_dtype, fast_accum
+
+
+@torch.library.custom_op(
+    "riffle8::linear",
+    mutates_args=(),
+    schema="(Tensor x, Tensor? bias, Tensor? x_scale, SymInt[]? x_block, SymInt[] w_shape, "
+    "str w_spec, Tensor packed, Tensor? scale, Tensor? input_scale, Tensor? input_zero_point, "
+    "Tensor? code_sums, ScalarType out_dtype, bool fast_accum) -> Tensor",
+)
+def _linear_op(*arguments: Any) -> Tensor:
+    return _run(*_regroup(*arguments))
+
+
+@_linear_op.register_fake
+def _linear_shape(*arguments: Any) -> Tensor:
+    x, _, x_block, w, bias, out_dtype, fast_accum = _regroup(*arguments)
+    check(Signature(*_signature(x, x_block, w, bias, out_dtype, fast_accum)))
+    return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype)
+
+
+def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    x, _, _, w, bias, _, _ = _regroup(*inputs)
+    ctx.save_for_backward(w.packed, w.scale)
+    ctx.w_shape, ctx.w_spec, ctx.arguments = w.shape, w.spec, len(inputs)
+    ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Gradients pass straight through the rounding of x. The weight is frozen."""
+    x_grad = bias_grad = None
+    if ctx.needs_input_grad[0]:
+        w = Storage(ctx.w_shape, ctx.w_spec, *ctx.saved_tensors)
+        x_grad = grad.to(ctx.x_dtype) @ w.dequantize(ctx.x_dtype)
+    if ctx.needs_input_grad[1]:
+        bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0).to(ctx.bias_dtype)
+    return (x_grad, bias_grad) + (None,) * (ctx.arguments - 2)
+
+
+_linear_op.register_autograd(_backward, setup_context=_remember)

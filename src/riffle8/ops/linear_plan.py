@@ -1,0 +1,153 @@
+"""Everything about a call of `linear` that can be settled from its signature, once."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from riffle8.blocks import Block, block_grid, resolve_block
+from riffle8.formats import FORMATS, dtype_name
+from riffle8.hardware import capabilities_of
+from riffle8.layouts import LAYOUTS
+from riffle8.ops.arguments import check_float_dtype, kernel_dtype
+from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, NoKernelError, choose
+from riffle8.ops.storage import Spec
+from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
+
+
+class Signature(NamedTuple):
+    x_shape: tuple[int, ...]
+    x_dtype: torch.dtype
+    x_device: torch.device
+    x_block: Block | None  # over [M, K], if x comes quantized
+    w_shape: tuple[int, ...]
+    w_dtype: torch.dtype
+    w_device: torch.device
+    w_spec: Spec
+    static_scale: bool
+    static_zero_point: bool
+    bias: tuple[tuple[int, ...], torch.dtype, torch.device] | None
+    out_dtype: torch.dtype
+    fast_accum: bool
+    backend: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype  # as the kernel writes it
+    multiply: Choice | None  # None if there is nothing to sum
+    quantize: Choice | None = None  # None if x needs no launch of its own
+    x_grid: tuple[int, ...] = ()
+    zero_point: bool = False
+
+    def __str__(self) -> str:
+        steps = [str(step) for step in (self.quantize, self.multiply) if step is not None]
+        return "\n".join(steps) or "an empty product, for which no kernel runs"
+
+
+def check(call: Signature) -> None:
+    if len(call.w_shape) != 2:
+        raise ValueError(f"w must have shape [N, K], got {tuple(call.w_shape)}")
+    n, k = call.w_shape
+    if not call.x_shape or call.x_shape[-1] != k:
+        raise ValueError(
+            f"x must have shape [..., {k}] for w of shape {(n, k)}, got {tuple(call.x_shape)}"
+        )
+    if call.x_device != call.w_device:
+        raise ValueError(f"x is on {call.x_device}, but w is on {call.w_device}")
+    if call.x_block is None:
+        if call.x_dtype in FORMATS:
+            raise TypeError(
+                f"x is a bare {dtype_name(call.x_dtype)} tensor, whose scale is unknown; "
+                "give it one with r8.from_codes"
+            )
+        check_float_dtype("x's dtype", call.x_dtype)
+    elif call.w_dtype in FORMATS and (call.x_dtype == torch.int8) != (call.w_dtype == torch.int8):
+        raise TypeError(
+            f"FP8 and INT8 cannot be multiplied: x is {dtype_name(call.x_dtype)} "
+            f"and w is {dtype_name(call.w_dtype)}"
+        )
+    if call.bias is not None:
+        shape, dtype, device = call.bias
+        if tuple(shape) != (n,):
+            raise ValueError(f"bias must have shape {(n,)}, got {tuple(shape)}")
+        check_float_dtype("bias's dtype", dtype)
+        if device != call.w_device:
+            raise ValueError(f"bias is on {device}, but w is on {call.w_device}")
+    check_float_dtype("out_dtype", call.out_dtype)
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def plan_linear(*signature: object) -> Plan:
+    """Takes a `Signature`'s fields one by one, which saves building it on every call."""
+    call = Signature(*signature)  # type: ignore[arg-type]
+    check(call)
+    (n, k), m = call.w_shape, math.prod(call.x_shape[:-1])
+    out_shape, out_dtype = (*call.x_shape[:-1], n), kernel_dtype(call.out_dtype)
+    if 0 in (m, n, k):
+        return Plan(out_shape, out_dtype, None)
+
+    product = LinearProblem(
+        capabilities_of(call.x_device),
+        m,
+        n,
+        k,
+        x_dtype=kernel_dtype(call.x_dtype),
+        x_block=None if call.x_block is None else _fitted(call.x_block, m, k),
+        w_dtype=call.w_dtype,
+        w_block=_fitted(call.w_spec.block, n, k) if call.w_dtype in FORMATS else None,
+        layout=LAYOUTS[call.w_spec.layout],
+        out_dtype=out_dtype,
+        bias_dtype=None if call.bias is None else call.bias[1],
+        fast_accum=call.fast_accum,
+    )
+    if call.x_block is not None or call.w_spec.input_block is None:
+        return Plan(out_shape, out_dtype, choose(product, call.x_device, call.backend))
+
+    inputs = _input_problem(call, product)
+    product = replace(
+        product,
+        x_dtype=call.w_dtype,
+        x_block=_fitted(inputs.block, m, k),
+        zero_point=inputs.zero_point,
+    )
+    try:
+        both = choose(QuantizeLinearProblem(inputs, product), call.x_device, call.backend)
+    except NoKernelError as refusal:
+        quantize = choose(inputs, call.x_device, call.backend)
+        quantize = replace(quantize, passed_over=refusal.passed_over + quantize.passed_over)
+        multiply = choose(product, call.x_device, call.backend)
+        grid = block_grid(inputs.shape, inputs.block)
+        return Plan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
+    return Plan(out_shape, out_dtype, both)
+
+
+def _input_problem(call: Signature, product: LinearProblem) -> QuantizeProblem:
+    """What the weight's input rule asks for."""
+    spec, shape = call.w_spec, (product.m, product.k)
+    assert spec.input_block is not None
+    assert product.w_block is not None
+    if call.static_scale:
+        block: Block = shape
+    elif spec.input_block == "row":
+        block = (1, product.w_block[1])
+    else:
+        block = _fitted(spec.input_block, *shape)
+    return QuantizeProblem(
+        product.hardware,
+        shape,
+        product.x_dtype,
+        FORMATS[call.w_dtype],
+        block,
+        scaling="static" if call.static_scale else "computed",
+        zero_point=call.static_zero_point if call.static_scale else not spec.input_symmetric,
+        amax_limit=spec.input_amax_limit is not None,
+    )
+
+
+def _fitted(block: str | Block, rows: int, columns: int) -> tuple[int, int]:
+    block_rows, block_columns = resolve_block(block, (rows, columns))
+    return min(block_rows, rows), min(block_columns, columns)

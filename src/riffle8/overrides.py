@@ -1,0 +1,253 @@
+"""What torch's own functions and operators do with a PackedTensor.
+
+Products run `linear`. A few operators keep the tensor packed. Other writes and views raise, and
+every other read sees the dequantized values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from riffle8.blocks import block_grid
+from riffle8.formats import FLOAT_DTYPES, FORMATS, HALF_DTYPES
+from riffle8.functional import multiply
+from riffle8.ops.quantize import quantize
+from riffle8.ops.storage import Storage, plain_storage
+from riffle8.tensor import PackedTensor, oriented, storage_of, view_of
+
+aten = torch.ops.aten
+
+_OPERATORS: dict[Any, Callable] = {}
+
+
+def _function(*functions: Any) -> Callable[[Callable], Callable]:
+    """Registers a handler above autograd. It may return NotImplemented to leave a call to torch."""
+    return lambda handler: _register(PackedTensor._functions, functions, handler)
+
+
+def _operator(*operators: Any) -> Callable[[Callable], Callable]:
+    """Registers a handler below autograd, where torch's own code arrives too."""
+    return lambda handler: _register(_OPERATORS, operators, handler)
+
+
+def _register(table: dict, keys: Sequence, handler: Callable) -> Callable:
+    table.update(dict.fromkeys(keys, handler))
+    return handler
+
+
+def _dispatch(operator: Any, args: Sequence, kwargs: dict) -> Any:
+    if operator in _OPERATORS:
+        result = _OPERATORS[operator](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    # Under inference_mode, composite operators such as `to` and `reshape` arrive whole.
+    result = operator.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+
+    for position, parameter in enumerate(operator._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(parameter.name)
+        values = value if isinstance(value, (list, tuple)) else [value]
+        if parameter.alias_info is not None and any(isinstance(v, PackedTensor) for v in values):
+            action = "write to" if parameter.alias_info.is_write else "take a view of"
+            raise TypeError(
+                f"{operator} would {action} a PackedTensor, whose elements are reordered and "
+                "share scales; work on .dequantize(), and store new values with .copy_()"
+            )
+    args, kwargs = tree_map_only(PackedTensor, lambda q: q.dequantize(q.dtype), (args, kwargs))
+    return operator(*args, **kwargs)
+
+
+PackedTensor._dispatch = staticmethod(_dispatch)
+
+
+# Products
+
+
+def _is_weight(w: object) -> bool:
+    return isinstance(w, PackedTensor) and len(w._stored_shape) == 2
+
+
+@_function(F.linear)
+@_operator(aten.linear.default)
+def _linear(input: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Any:
+    if not _is_weight(weight):
+        return NotImplemented
+    return multiply(input, oriented(weight), bias)
+
+
+@_function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+@_operator(aten.matmul.default)
+def _matmul(input: Tensor, other: PackedTensor, **options: Any) -> Any:
+    if not _is_weight(other) or options:
+        return NotImplemented
+    return multiply(input, oriented(other, transpose=True), None)
+
+
+@_function(torch.mm, Tensor.mm)
+def _mm(input: Tensor, mat2: PackedTensor, **options: Any) -> Any:
+    return _matmul(input, mat2, **options) if input.dim() == 2 else NotImplemented
+
+
+@_function(torch.addmm, Tensor.addmm)
+def _addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: PackedTensor,
+    beta: float = 1,
+    alpha: float = 1,
+    **options: Any,
+) -> Any:
+    if not _is_weight(mat2) or mat1.dim() != 2 or options:
+        return NotImplemented
+    weight = oriented(mat2, transpose=True)
+    if beta == 1 and alpha == 1 and input.shape == weight.shape[:1]:
+        return multiply(mat1, weight, input)
+    y = multiply(mat1, weight, None, torch.float32) * alpha
+    return (y + beta * input.expand_as(y).float() if beta else y).to(mat1.dtype)
+
+
+# Autograd's own backward multiplies by the weight the other way round. Leaving that to the
+# dequantized values keeps gradients from being quantized as if they were inputs.
+@_operator(aten.mm.default)
+def _mm_operator(input: Tensor, mat2: PackedTensor) -> Any:
+    return _mm(input, mat2) if _is_weight(mat2) and mat2._transposed else NotImplemented
+
+
+@_operator(aten.addmm.default)
+def _addmm_operator(input: Tensor, mat1: Tensor, mat2: PackedTensor, **factors: float) -> Any:
+    if not (_is_weight(mat2) and mat2._transposed):
+        return NotImplemented
+    return _addmm(input, mat1, mat2, **factors)
+
+
+# Views and copies
+
+
+@_operator(aten.detach.default, aten.alias.default)
+def _alias(q: PackedTensor) -> PackedTensor:
+    return view_of(q)
+
+
+@_operator(aten.t.default)
+def _t(q: PackedTensor) -> Any:
+    return _transpose(q, 0, -1) if q.dim() <= 2 else NotImplemented
+
+
+@_operator(aten.transpose.int)
+def _transpose(q: PackedTensor, first: int, second: int) -> Any:
+    order = list(range(q.dim()))
+    order[first], order[second] = order[second], order[first]
+    return _permute(q, order)
+
+
+@_operator(aten.permute.default)
+def _permute(q: PackedTensor, dims: Sequence[int]) -> Any:
+    order, unchanged = [axis % q.dim() for axis in dims], list(range(q.dim()))
+    if order not in (unchanged, unchanged[:-2] + unchanged[:-3:-1]):
+        return NotImplemented
+    return view_of(q, transpose=order != unchanged)
+
+
+@_operator(aten._to_copy.default, aten.clone.default)
+def _copy(
+    q: PackedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    **_: Any,
+) -> Any:
+    dtype = dtype or q.dtype
+    if dtype not in FLOAT_DTYPES:
+        return NotImplemented
+    transposed = q._transposed and memory_format != torch.contiguous_format
+    stored = storage_of(q) if transposed else oriented(q)
+    stored = stored.moved_to(q.device if device is None else device)
+    if stored.scale is None and dtype in HALF_DTYPES:
+        stored = stored._replace(packed=stored.packed.to(dtype))
+    return PackedTensor(stored, dtype, transposed)
+
+
+@_operator(aten.copy_.default)
+def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(q, PackedTensor):
+        return NotImplemented
+    target = storage_of(q)
+    values = None
+    if isinstance(source, PackedTensor):
+        if source.shape == q.shape:
+            values = _exact_values(oriented(source, transpose=q._transposed), target)
+        if values is None:
+            source = source.dequantize()
+    if values is None:
+        if source.dtype in FORMATS:
+            raise TypeError(
+                f"cannot copy bare {source.dtype} codes, whose scale is unknown, into a "
+                "PackedTensor; give them one with r8.from_codes"
+            )
+        source = source.detach().to(q.device).expand(q.shape)
+        values = _quantized_like(source.mT if q._transposed else source, target)
+    target.overwrite(values)
+    return q
+
+
+def _exact_values(source: Storage, target: Storage) -> Storage | None:
+    """`source` in the target's dialect, if the target can hold its codes as they are."""
+    have, want = FORMATS.get(source.packed.dtype), FORMATS.get(target.packed.dtype)
+    if have is None or want is None or have.in_dialect(fnuz=want.is_fnuz) != want:
+        return None
+    grids = (block_grid(target.shape, each.block) for each in (source, target))
+    extents = zip(source.block, target.block, *grids, strict=True)
+    if any(a != b and max(a_count, b_count) > 1 for a, b, a_count, b_count in extents):
+        return None
+    return source.in_dialect(want)
+
+
+def _quantized_like(values: Tensor, target: Storage) -> Storage:
+    format = FORMATS.get(target.packed.dtype)
+    if format is None:
+        return plain_storage(values.to(target.packed.dtype), None, target.block)
+    floats = values if values.is_floating_point() else values.float()
+    return plain_storage(*quantize(floats, format, target.block), target.block)
+
+
+# Ways around the dispatcher, which would reach the wrapper's empty storage
+
+
+@_function(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(q: Tensor, value: Tensor) -> None:
+    if not (isinstance(q, PackedTensor) and isinstance(value, PackedTensor)):
+        raise TypeError(
+            "the .data of a PackedTensor can be exchanged only with another's; store new values "
+            "with .copy_(), or read them with .dequantize()"
+        )
+    with torch._C.DisableTorchFunctionSubclass():
+        q.data = value
+    PackedTensor.__init__(q, storage_of(value), value.dtype, value._transposed)
+
+
+@_function(Tensor.data_ptr, Tensor.storage)
+def _memory(q: PackedTensor) -> int:
+    raise TypeError(
+        "a PackedTensor has no memory of the type that it stands for; read .packed and .scale, "
+        "or .dequantize()"
+    )
+
+
+@_function(Tensor.tolist)
+def _tolist(q: PackedTensor) -> list:
+    return q.dequantize(q.dtype).tolist()
+
+
+@_function(Tensor.numpy)
+def _numpy(q: PackedTensor, **options: Any) -> Any:
+    return q.dequantize(q.dtype).numpy(**options)
+
+
+@_function(Tensor.__array__)
+def _array(q: PackedTensor, *args: Any, **kwargs: Any) -> Any:
+    return q.dequantize(q.dtype).__array__(*args, **kwargs)

@@ -1,0 +1,153 @@
+"""Frozen descriptions of one call: all that choosing and compiling a kernel may depend on."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from riffle8.blocks import Block, ceil_div, rows_per_scale
+from riffle8.formats import FORMATS, Format, dtype_name
+from riffle8.hardware import Capabilities
+from riffle8.layouts import Layout
+
+# "computed" from the data, "given" to `quantize`, or the "static" scale of an InputRule.
+Scaling = Literal["computed", "given", "static"]
+
+
+@dataclass(frozen=True)
+class QuantizeProblem:
+    """A non-empty float tensor to codes and scales."""
+
+    hardware: Capabilities
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: Format
+    block: Block
+    scaling: Scaling = "computed"
+    zero_point: bool = False
+    amax_limit: bool = False
+    masks_rows: bool = False
+    stochastic: bool = False
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def block_rows(self) -> int | None:
+        return rows_per_scale(self.shape, self.block)
+
+    @property
+    def block_columns(self) -> int:
+        return min(self.block[-1], self.columns)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and the highest code."""
+        if not self.format.is_float and (self.scaling == "static" or self.zero_point):
+            return -128.0, 127.0
+        highest = self.format.largest if self.scaling == "given" else self.format.qmax
+        return -highest, highest
+
+    def __str__(self) -> str:
+        return (
+            f"quantize {dtype_name(self.dtype)} {list(self.shape)} to {self.format.name}, "
+            f"{self.scaling} scales for blocks of {self.block}"
+        )
+
+
+@dataclass(frozen=True)
+class LinearProblem:
+    """`x @ w.T + bias` for x `[m, k]` and w `[n, k]`, none of them empty.
+
+    A block is `(rows, columns)`, no larger than its operand; None means that there is no scale.
+    """
+
+    hardware: Capabilities
+    m: int
+    n: int
+    k: int
+    x_dtype: torch.dtype  # of the codes, or a float type for a weight-only product
+    x_block: tuple[int, int] | None
+    w_dtype: torch.dtype
+    w_block: tuple[int, int] | None
+    layout: Layout
+    out_dtype: torch.dtype
+    bias_dtype: torch.dtype | None = None
+    zero_point: bool = False
+    fast_accum: bool = False
+
+    @property
+    def weight_only(self) -> bool:
+        return self.x_dtype not in FORMATS
+
+    @property
+    def is_integer(self) -> bool:
+        return self.x_dtype == torch.int8
+
+    @property
+    def padded_k(self) -> int:
+        return self.layout.padded_shape((self.n, self.k), self.w_dtype.itemsize)[1]
+
+    @property
+    def x_block_rows(self) -> int | None:
+        """How many rows share a scale; None for all of them, so that this does not vary with M."""
+        return _block_rows(self.x_block, self.m)
+
+    @property
+    def w_block_rows(self) -> int | None:
+        return _block_rows(self.w_block, self.n)
+
+    @property
+    def x_k_blocks(self) -> int:
+        return ceil_div(self.k, self.x_block[1]) if self.x_block else 1
+
+    @property
+    def w_k_blocks(self) -> int:
+        return ceil_div(self.k, self.w_block[1]) if self.w_block else 1
+
+    @property
+    def scales_vary_along_k(self) -> bool:
+        return self.x_k_blocks > 1 or self.w_k_blocks > 1
+
+    @property
+    def may_overflow_int32(self) -> bool:
+        largest_product = 128 * (255 if self.zero_point else 128)
+        return self.is_integer and self.k * largest_product >= 2**31
+
+    def __str__(self) -> str:
+        x, w = (
+            dtype_name(dtype) + (f" in blocks of {block}" if block else "")
+            for dtype, block in ((self.x_dtype, self.x_block), (self.w_dtype, self.w_block))
+        )
+        return (
+            f"linear M={self.m} N={self.n} K={self.k}: x {x}, w {w} ({self.layout.name} layout), "
+            f"to {dtype_name(self.out_dtype)}"
+        )
+
+
+def _block_rows(block: tuple[int, int] | None, rows: int) -> int | None:
+    return None if block is None or block[0] == rows > 1 else block[0]
+
+
+@dataclass(frozen=True)
+class QuantizeLinearProblem:
+    """Quantizing x and multiplying it, in one launch."""
+
+    quantize: QuantizeProblem
+    linear: LinearProblem
+
+    @property
+    def hardware(self) -> Capabilities:
+        return self.linear.hardware
+
+    def __str__(self) -> str:
+        return f"{self.quantize}, then {self.linear}"
+
+
+Problem = QuantizeProblem | LinearProblem | QuantizeLinearProblem

@@ -1,0 +1,230 @@
+"""PackedTensor: 8-bit codes that know their format, scale block and layout."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from riffle8.blocks import Block
+from riffle8.formats import dtype_name
+from riffle8.layouts import PLAIN, layout_named
+from riffle8.ops.arguments import check_float_dtype
+from riffle8.ops.input_rule import InputRule
+from riffle8.ops.storage import TENSOR_FIELDS, Spec, Storage, plain_storage
+
+PICKLE_VERSION = 1
+
+
+class PackedTensor(Tensor):
+    """Stands for a float tensor, and has its shape, dtype and device.
+
+    Make one with `quantize`, `from_codes` or `preshuffle`.
+    """
+
+    # What torch's functions and operators do with one; riffle8.overrides fills these in.
+    _functions: ClassVar[dict[Callable, Callable]] = {}
+    _dispatch: ClassVar[Callable[..., Any]]
+
+    _stored_shape: tuple[int, ...]
+    _spec: Spec
+    _transposed: bool  # a view with the last two axes of the storage exchanged
+    _packed: Tensor
+    _scale: Tensor | None
+    _input_scale: Tensor | None
+    _input_zero_point: Tensor | None
+    _code_sums: Tensor | None
+
+    @staticmethod
+    def __new__(
+        cls: type["PackedTensor"], stored: Storage, dtype: torch.dtype, transposed: bool = False
+    ) -> "PackedTensor":
+        shape, strides = list(stored.shape), [1]
+        for size in reversed(shape[1:]):
+            strides.insert(0, strides[0] * torch.sym_max(size, 1))
+        if transposed:
+            shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+        return Tensor._make_wrapper_subclass(
+            cls, shape, strides=strides, dtype=dtype, device=stored.packed.device
+        )
+
+    def __init__(self, stored: Storage, dtype: torch.dtype, transposed: bool = False) -> None:
+        self._stored_shape, self._spec, self._packed, self._scale = stored[:4]
+        self._input_scale, self._input_zero_point, self._code_sums = stored[4:]
+        self._transposed = transposed
+
+    @property
+    def codes(self) -> Tensor:
+        """The elements in logical order, whatever the layout."""
+        codes = storage_of(self).codes
+        return codes.mT if self._transposed else codes
+
+    @property
+    def packed(self) -> Tensor:
+        """The storage itself, in kernel order, padding included. Write through `copy_` only."""
+        return self._packed
+
+    @property
+    def scale(self) -> Tensor | None:
+        """One float32 for each block; None for a 16-bit weight."""
+        return self._scale.mT if self._transposed and self._scale is not None else self._scale
+
+    @property
+    def block(self) -> Block:
+        block = storage_of(self).block
+        return block[:-2] + block[:-3:-1] if self._transposed else block
+
+    @property
+    def layout_name(self) -> str:
+        return self._spec.layout
+
+    @property
+    def inputs(self) -> InputRule | None:
+        """How a float input to this weight is quantized; None if it is not."""
+        return storage_of(self).rule
+
+    def with_inputs(self, rule: InputRule | None) -> "PackedTensor":
+        """The same storage under another input rule."""
+        return PackedTensor(storage_of(self).with_rule(rule), self.dtype, self._transposed)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, as a plain tensor."""
+        check_float_dtype("dtype", dtype)
+        values = storage_of(self).dequantize(dtype)
+        return values.mT if self._transposed else values
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"PackedTensor(shape={tuple(self.shape)}, dtype={dtype_name(self.dtype)}, "
+            f"codes={dtype_name(self._packed.dtype)}, block={self.block}, "
+            f"layout={self.layout_name!r}, device='{self.device}')"
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in cls._functions:
+            result = cls._functions[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        return cls._dispatch(func, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple]:
+        names = [f"_{name}" for name in TENSOR_FIELDS if getattr(self, f"_{name}") is not None]
+        return names, (self._spec, self.dtype, self._transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Any], context: tuple, size: Sequence[int], stride: Sequence[int]
+    ) -> "PackedTensor":
+        spec, dtype, transposed = context
+        shape = tuple(size)
+        if transposed:
+            shape = shape[:-2] + shape[:-3:-1]
+        tensors: list[Any] = [inner.get(f"_{name}") for name in TENSOR_FIELDS]
+        return PackedTensor(Storage(shape, spec, *tensors), dtype, transposed)
+
+    def __deepcopy__(self, memo: dict) -> "PackedTensor":
+        stored = storage_of(self).copied_to(self.device)
+        copy = PackedTensor(stored, self.dtype, self._transposed)
+        return _as_parameter(copy, self.requires_grad) if _is_parameter(self) else copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        stored = storage_of(self)
+        # docs/architecture.md describes this record. Every later release must read it.
+        record = {
+            "version": PICKLE_VERSION,
+            "codes": stored.codes.view(torch.uint8) if stored.scale is not None else stored.codes,
+            "format": dtype_name(stored.packed.dtype),
+            "scale": stored.scale,
+            "block": stored.spec.block,
+            "layout": "auto" if stored.spec.auto else stored.spec.layout,
+            "dtype": dtype_name(self.dtype),
+            "transposed": self._transposed,
+            "input_block": stored.spec.input_block,
+            "input_symmetric": stored.spec.input_symmetric,
+            "input_amax_limit": stored.spec.input_amax_limit,
+            "input_scale": stored.input_scale,
+            "input_zero_point": stored.input_zero_point,
+            "parameter": _is_parameter(self),
+            "requires_grad": self.requires_grad,
+        }
+        return rebuild_packed_tensor, (record,)
+
+
+# These are functions because torch.compile traces into functions, but not into a tensor's methods.
+
+
+def storage_of(q: PackedTensor) -> Storage:
+    """The storage as it lies in memory, which a transposed view does not change."""
+    # An activation's size may be symbolic, which torch.compile follows only through tensors.
+    is_plain = q._spec.layout == PLAIN.name
+    return Storage(
+        tuple(q._packed.shape) if is_plain else q._stored_shape,
+        q._spec,
+        q._packed,
+        q._scale,
+        q._input_scale,
+        q._input_zero_point,
+        q._code_sums,
+    )
+
+
+def oriented(q: PackedTensor, transpose: bool = False) -> Storage:
+    """A storage of q's values, or of its transpose's; a copy where it has to be."""
+    stored = storage_of(q)
+    return stored if q._transposed == transpose else stored.transposed()
+
+
+def view_of(q: PackedTensor, transpose: bool = False) -> PackedTensor:
+    # A view takes its base's version counter, so it is an inference tensor only if that is.
+    inference = q.is_inference()
+    same_mode = inference == torch.is_inference_mode_enabled()
+    with contextlib.nullcontext() if same_mode else torch.inference_mode(inference):
+        return PackedTensor(storage_of(q), q.dtype, q._transposed != transpose)
+
+
+def rebuild_packed_tensor(record: dict[str, Any]) -> PackedTensor:
+    """Pickles name this function, so it keeps its name and module for good."""
+    if record["version"] > PICKLE_VERSION:
+        raise ValueError(
+            f"this PackedTensor was stored in format {record['version']}, and this riffle8 reads "
+            f"formats up to {PICKLE_VERSION}; upgrade riffle8"
+        )
+    codes = record["codes"].view(getattr(torch, record["format"])).contiguous()
+    stored = plain_storage(codes, record["scale"], record["block"])
+    stored = stored._replace(
+        spec=stored.spec._replace(
+            input_block=record["input_block"],
+            input_symmetric=record["input_symmetric"],
+            input_amax_limit=record["input_amax_limit"],
+        ),
+        input_scale=record["input_scale"],
+        input_zero_point=record["input_zero_point"],
+    )
+    stored = stored.packed_as(
+        None if record["layout"] == "auto" else layout_named(record["layout"])
+    )
+    tensor = PackedTensor(stored, getattr(torch, record["dtype"]), record["transposed"])
+    return _as_parameter(tensor, record["requires_grad"]) if record["parameter"] else tensor
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _as_parameter(tensor: PackedTensor, requires_grad: bool) -> Any:
+    return torch.nn.Parameter(tensor, requires_grad)  # which stays a PackedTensor
+
+
+torch.serialization.add_safe_globals([rebuild_packed_tensor])

@@ -1,0 +1,1 @@
+"""What the commands measure and report, as functions that return data."""

@@ -1,0 +1,44 @@
+"""What this machine can run."""
+
+import importlib
+import platform
+from typing import Any
+
+import torch
+
+from riffle8.backends import BACKENDS
+from riffle8.formats import dtype_name
+from riffle8.hardware import capabilities_of
+from riffle8.nn.scheme import default_scheme_name
+
+
+def describe_machine() -> dict[str, Any]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return {
+        "versions": {
+            name: _version(name) for name in ("riffle8", "torch", "triton", "transformers")
+        },
+        "devices": [_describe(device) for device in (*gpus, torch.device("cpu"))],
+    }
+
+
+def _version(package: str) -> str | None:
+    # Not from package metadata: ROCm's Triton has another name there, and a checkout has none.
+    try:
+        return str(importlib.import_module(package).__version__)
+    except ImportError:
+        return None
+
+
+def _describe(device: torch.device) -> dict[str, Any]:
+    hardware = capabilities_of(device)
+    return {
+        "device": str(device),
+        "name": torch.cuda.get_device_name(device) if hardware.is_gpu else platform.machine(),
+        "arch": hardware.arch,
+        "fp8": hardware.fp8 and dtype_name(hardware.fp8),
+        "int8": hardware.int8,
+        "scheme": default_scheme_name(device),
+        "layout": hardware.layout,
+        "backends": {name: backend.unavailable(hardware) for name, backend in BACKENDS.items()},
+    }

@@ -1,0 +1,102 @@
+"""Every GPU kernel compiles to the instructions it should, on a machine with no GPU too."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support import E4M3, E4M3_FNUZ, E5M2
+
+import riffle8 as r8
+from riffle8.backends import BACKENDS
+from riffle8.formats import FORMATS
+from riffle8.layouts import HOPPER
+from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
+
+pytest.importorskip("triton")
+
+H100, BF16, INT8 = r8.capabilities("sm_90"), torch.bfloat16, torch.int8
+KERNELS = {kernel.name: kernel for name in ("gpu", "hopper") for kernel in BACKENDS[name].kernels}
+
+
+def product(m, dtype=E4M3, n=4096, k=4096, **changes):
+    return replace(
+        LinearProblem(H100, m, n, k, dtype, (1, k), dtype, (1, k), HOPPER, BF16), **changes
+    )
+
+
+def rows(m, dtype=E4M3, k=4096, **changes):
+    return replace(QuantizeProblem(H100, (m, k), BF16, FORMATS[dtype], (1, k)), **changes)
+
+
+def fused(m, dtype=E4M3, k=4096):
+    return QuantizeLinearProblem(rows(m, dtype, k), product(m, dtype, k=k))
+
+
+FP8_WGMMA, INT8_WGMMA = r"wgmma\S+f32\.e4m3\.e4m3", r"wgmma\S+s32\.s8\.s8"
+CASES = [
+    ("gpu.quantize", rows(64), r"cvt\.rn\.satfinite\.e4m3x2\.f32"),
+    ("gpu.quantize", rows(64, INT8, 34816, amax_limit=True, masks_rows=True), r"max\.NaN"),
+    ("gpu.quantize", rows(64, E4M3_FNUZ, block=(1, 128), scaling="given"), r"ld\.global\.v4"),
+    ("gpu.linear", product(4096), FP8_WGMMA),
+    ("gpu.linear", product(4096, INT8, zero_point=True), INT8_WGMMA),
+    ("gpu.linear", product(64, x_block=(1, 128), w_block=(128, 128)), FP8_WGMMA),
+    ("gpu.linear", product(1, x_dtype=BF16, x_block=None), r"mma\S+bf16"),
+    ("gpu.linear", product(16, E4M3_FNUZ, k=200), r"mma\S+f16"),
+    ("hopper.quantize_linear_small_m", fused(1), FP8_WGMMA),
+    ("hopper.quantize_linear_small_m", fused(1, INT8, 14336), INT8_WGMMA),
+    ("hopper.quantize_linear_small_m", fused(4), FP8_WGMMA),
+    ("hopper.linear_small_m", product(1), FP8_WGMMA),
+    ("hopper.linear_small_m", product(16, INT8, k=200, bias_dtype=BF16), INT8_WGMMA),
+    ("hopper.linear_small_m", product(64, n=28672, x_dtype=E5M2), r"wgmma\S+e5m2"),
+    ("hopper.linear_large_m", product(4096, bias_dtype=BF16), FP8_WGMMA),
+    ("hopper.linear_large_m", product(4096, INT8, n=4100), INT8_WGMMA),
+    ("hopper.linear_large_m", product(128, out_dtype=torch.float32, fast_accum=True), FP8_WGMMA),
+]
+
+
+def test_the_cases_cover_every_kernel():
+    assert {name for name, _, _ in CASES} == set(KERNELS)
+
+
+@pytest.mark.parametrize(("name", "problem", "instruction"), CASES, ids=[case[0] for case in CASES])
+def test_it_compiles_for_sm_90_and_fits(name, problem, instruction, tmp_path):
+    import subprocess
+
+    from triton import knobs
+
+    kernel = KERNELS[name]
+    assert kernel.declines(problem) is None
+    config = kernel.default_config(problem)
+    assert config in kernel.configs(problem)
+    binary = kernel.program(problem, config).compile(H100)
+    assert re.search(instruction, binary.asm["ptx"])
+    assert binary.metadata.shared <= H100.shared_memory
+
+    (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    assert "STACK:0 " in subprocess.check_output(command, text=True), "registers spill"
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "gfx90a", "gfx942"])
+def test_plain_triton_compiles_for_other_gpus(arch):
+    hardware = r8.capabilities(arch)
+    dtype = hardware.fp8 or E4M3
+    for name, problem in [("gpu.quantize", rows(64, dtype)), ("gpu.linear", product(64, dtype))]:
+        kernel, problem = KERNELS[name], replace(problem, hardware=hardware)
+        binary = kernel.program(problem, kernel.default_config(problem)).compile(hardware)
+        assert binary.metadata.shared <= hardware.shared_memory
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "row_counts", "most"),
+    [
+        ("gpu.quantize", rows, range(1, 5000), 1),
+        ("gpu.linear", product, range(1, 5000), 4),
+        ("hopper.linear_small_m", product, range(1, 65), 4),
+        ("hopper.linear_large_m", product, range(65, 5000), 3),
+    ],
+)
+def test_a_new_m_compiles_nothing_within_its_range(name, make, row_counts, most):
+    kernel, problems = KERNELS[name], map(make, row_counts)
+    assert len({kernel.program(each, kernel.default_config(each)) for each in problems}) <= most

@@ -1,0 +1,27 @@
+import pytest
+from support import E4M3, E4M3_FNUZ
+
+import riffle8 as r8
+
+
+@pytest.mark.parametrize(
+    ("names", "fp8"),
+    [
+        ("cpu sm_80 sm_86 gfx908 gfx90a gfx90a:xnack- gfx1100 gfx1151", None),
+        ("sm_89 sm_90 sm_90a sm_100 sm_103 sm_120 gfx950 gfx1200 gfx1201", E4M3),
+        ("gfx942 gfx942:sramecc+:xnack-", E4M3_FNUZ),
+    ],
+)
+def test_each_architecture_has_its_dialect(names, fp8):
+    for name in names.split():
+        assert (r8.capabilities(name).fp8, r8.capabilities(name).int8) == (fp8, True), name
+
+
+def test_an_unknown_amd_architecture_is_given_no_8_bit_instructions():
+    unknown = r8.capabilities("gfx906")
+    assert (unknown.fp8, unknown.int8) == (None, False)
+
+
+def test_a_name_that_is_no_architecture_is_refused():
+    with pytest.raises(ValueError, match="unknown architecture 'h100'"):
+        r8.capabilities("h100")
