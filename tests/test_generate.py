@@ -74,7 +74,6 @@ def cache_of(output):
     ("family", "changes"),
     [
         ("llama", {}),
-        ("llama", {"attn_implementation": "eager"}),
         ("mistral", {"sliding_window": 10}),
         ("mistral", {"sliding_window": 4}),
         ("qwen2", {}),

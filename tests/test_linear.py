@@ -128,7 +128,13 @@ def test_positive_inputs_are_summed_precisely(target, dtype, m):
     x = r8.quantize(torch.rand(m, 8192, device=target.device), dtype)
     w = r8.preshuffle(r8.quantize(torch.rand(128, 8192, device=target.device), dtype))
     assert_product(r8.linear(x, w), x, w)
-    assert relative_error(r8.linear(x, w, fast_accum=True), r8.linear(x, w)) < 0.1
+
+
+@pytest.mark.parametrize("m", [1, 200])
+def test_fast_accumulation_costs_little_on_signed_inputs(target, m):
+    x, w = operands(target, m, 128, 4096)
+    y = r8.linear(x, w, out_dtype=F32, fast_accum=True)
+    assert relative_error(y, exact_values(x) @ exact_values(w).T) < 3e-3
 
 
 @pytest.mark.parametrize("m", [1, 16, 200])

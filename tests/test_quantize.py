@@ -156,7 +156,8 @@ def test_nan_and_infinity_spoil_their_own_block_alone(target, dtype, poison, blo
     expected[slice(0, 2) if block[0] == 2 else 1, columns] = NAN
     q = r8.quantize(x, dtype, block)
     assert_equal(q.dequantize(), expected)
-    assert_same_packed(q, r8.quantize(x.cpu(), dtype, block))
+    with r8.use_backend("reference"):
+        assert_same_packed(q, r8.quantize(x.cpu(), dtype, block))
 
 
 @each_format

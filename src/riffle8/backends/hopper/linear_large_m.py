@@ -45,12 +45,11 @@ class LargeMConfig:
     stages: int
 
 
-# Each with the cycles that one step of 128 along K takes, as measured: the tensor cores' time for
-# the widest tile, and shared memory's for the others.
-_STEP_CYCLES = {
-    LargeMConfig(256, 128, 4): 590,
-    LargeMConfig(128, 128, 6): 335,
-    LargeMConfig(128, 64, 8): 250,
+# Each with the nanoseconds that an H100 takes for one step of 128 along K. Only the ratios matter.
+_STEP_TIME = {
+    LargeMConfig(256, 128, 4): 790,
+    LargeMConfig(128, 128, 6): 413,
+    LargeMConfig(128, 64, 8): 325,
 }
 
 
@@ -103,7 +102,8 @@ def _sum_by_step(
     STAGES: gl.constexpr = C.config.stages
     x_tiles, w_tiles, filled, emptied = ring
     upper, lower, part = zeros, zeros, zeros
-    for step in range(turn, turn + C.k_chunks):
+    for chunk in range(C.k_chunks):
+        step = turn + chunk
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES & 1)
         x, w = x_tiles.index(stage), w_tiles.index(stage).permute((1, 0))
@@ -130,7 +130,8 @@ def _sum_in_place(
     STAGES: gl.constexpr = C.config.stages
     x_tiles, w_tiles, filled, emptied = ring
     upper, lower = zeros, zeros
-    for step in range(turn, turn + C.k_chunks):
+    for chunk in range(C.k_chunks):
+        step = turn + chunk
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES & 1)
         x, w = x_tiles.index(stage), w_tiles.index(stage).permute((1, 0))
@@ -140,7 +141,7 @@ def _sum_in_place(
             upper, lower = warpgroup_mma_wait(2, (pending_upper, pending_lower))
         else:
             upper = warpgroup_mma_wait(1, (pending_upper,))
-        mbarrier.arrive(emptied.index((step + STAGES - 1) % STAGES), pred=step > turn)
+        mbarrier.arrive(emptied.index((step + STAGES - 1) % STAGES), pred=chunk > 0)
     if C.config.tile_m == 256:
         upper, lower = warpgroup_mma_wait(0, (upper, lower))
     else:
@@ -190,6 +191,7 @@ def _consume(
     x_scale_ptr, w_scale_ptr, bias_ptr = epilogue
     row_tiles, column_tiles = gl.cdiv(m, TILE_M), gl.cdiv(n, TILE_N)
     zeros = gl.zeros([64, TILE_N], gl.int32 if C.is_integer else gl.float32, MMA)
+    # Never make `turn` the bound of a loop: Triton 3.6 then takes it for dead, and it stays 0.
     turn = 0
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
         if C.sums_by_step:
@@ -264,14 +266,14 @@ class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
         return declines_operands(problem)
 
     def default_config(self, problem: LinearProblem) -> LargeMConfig:
-        def cycles(config: LargeMConfig) -> int:
+        def time(config: LargeMConfig) -> int:
             waves = ceil_div(_tiles(problem, config), problem.hardware.processors)
-            return waves * _STEP_CYCLES[config]
+            return waves * _STEP_TIME[config]
 
-        return min(_STEP_CYCLES, key=cycles)
+        return min(_STEP_TIME, key=time)
 
     def configs(self, problem: LinearProblem) -> Sequence[LargeMConfig]:
-        return list(_STEP_CYCLES)
+        return list(_STEP_TIME)
 
     def program(self, problem: LinearProblem, config: LargeMConfig) -> Program:
         x_map, w_map, out_map = _maps(problem, config)

@@ -14,7 +14,7 @@ the warps of one program: no workspace, no atomics, and the same bits every time
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ from riffle8.backends.gpu.program import (
 from riffle8.backends.gpu.tiles import scale_row, scaled
 from riffle8.backends.hopper.compat import barrier, copy_to_shared
 from riffle8.backends.hopper.operands import declines_operands, row_bytes, with_aligned_rows
+from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
 from riffle8.backends.kernel import LinearLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem, QuantizeLinearProblem
@@ -49,34 +50,6 @@ _MOST_RESIDENT_CODES = 16384  # 128 for each thread, which holds them as floats 
 _SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 8, 2))
 _COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _WEIGHT_TILE = gl.constexpr(128 * 128)
-
-
-@dataclass(frozen=True)
-class SmallMConfig:
-    tile_m: int
-    fold: int  # a program takes 64 / fold weight rows at a time
-    depth: int  # wgmma products in flight, each over `fold` chunks of K
-    stages: int
-    programs_per_sm: int = 1
-
-    @property
-    def tile_n(self) -> int:
-        return 64 // self.fold
-
-    @property
-    def chunks(self) -> int:
-        """How many chunks of K one stage holds."""
-        return self.fold * self.depth
-
-    @property
-    def columns(self) -> int:
-        """Of one wgmma product. If fewer than 8 are wanted, several products share a tile of x."""
-        return max(self.fold * self.tile_m, 8)
-
-    @property
-    def x_tiles(self) -> int:
-        """For each stage."""
-        return self.chunks * self.tile_m // self.columns
 
 
 @dataclass(frozen=True)
@@ -266,15 +239,10 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
         return declines_operands(problem)
 
     def default_config(self, problem: LinearProblem) -> SmallMConfig:
-        return self.configs(problem)[0]
+        return default_config(problem, resident=False)
 
     def configs(self, problem: LinearProblem) -> Sequence[SmallMConfig]:
-        m = problem.m
-        if m <= 4:
-            return [SmallMConfig(4, 4, 2, 5)]
-        if m <= 16:
-            return [SmallMConfig(16, 2, 2, 4)]
-        return [SmallMConfig(64, 1, 2, 3)]
+        return candidate_configs(problem, resident=False)
 
     def program(self, problem: LinearProblem, config: SmallMConfig) -> Program:
         return _program(problem, config, problem.x_dtype, None)
@@ -306,10 +274,10 @@ class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, Lin
         return None
 
     def default_config(self, problem: QuantizeLinearProblem) -> SmallMConfig:
-        return self.configs(problem)[0]
+        return default_config(problem.linear, resident=True)
 
     def configs(self, problem: QuantizeLinearProblem) -> Sequence[SmallMConfig]:
-        return [SmallMConfig(next_power_of_two(problem.linear.m), 4, 2, 5)]
+        return candidate_configs(problem.linear, resident=True)
 
     def program(self, problem: QuantizeLinearProblem, config: SmallMConfig) -> Program:
         inputs = problem.quantize
@@ -327,7 +295,7 @@ def _program(
     k_chunks = problem.padded_k // 128
     steps = ceil_div(k_chunks, config.chunks)
     constants = _Constants(
-        config,
+        replace(config, programs_per_sm=1),  # which only the launch needs
         problem.k if encoding else row_bytes(problem.k),
         k_chunks,
         steps,

@@ -1,7 +1,9 @@
 """Capturing a function as a CUDA graph."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +57,21 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # one for all, as cuBLAS keeps a workspace for each stream
 
 
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()  # collecting an old graph now would break off this one's capture
+    try:
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    finally:
+        if collects:
+            gc.enable()
+
+
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """A function that does on the device what `step` does. It returns the same tensor each time.
 
@@ -66,12 +83,8 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     try:
         with torch.cuda.device(device), torch.cuda.stream(stream):
             step()  # kernels are compiled, and libraries set up, outside the capture
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                with HostReadGuard():
-                    result = step()
-            finally:
-                graph.capture_end()
+            with _capturing(graph), HostReadGuard():
+                result = step()
     finally:
         caller.wait_stream(stream)
 
