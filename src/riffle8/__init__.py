@@ -4,12 +4,14 @@ from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTens
 from riffle8.checkpoints.files import CheckpointError
 from riffle8.checkpoints.load import load
 from riffle8.functional import (
+    add_rmsnorm_quantize,
     compute_scale,
     explain,
     from_codes,
     linear,
     preshuffle,
     quantize,
+    silu_mul_quantize,
     to_dialect,
 )
 from riffle8.hardware import capabilities
@@ -29,6 +31,7 @@ __all__ = [
     "Linear",
     "PackedTensor",
     "Scheme",
+    "add_rmsnorm_quantize",
     "capabilities",
     "compute_scale",
     "explain",
@@ -39,6 +42,7 @@ __all__ = [
     "preshuffle",
     "quantize",
     "quantize_model",
+    "silu_mul_quantize",
     "to_dialect",
     "use_backend",
 ]

@@ -10,10 +10,13 @@ from riffle8.blocks import Block, BlockLike, check_block
 from riffle8.formats import FORMATS, HALF_DTYPES, Format, dtype_name, resolve_format
 from riffle8.hardware import uses_fnuz
 from riffle8.layouts import layout_named
+from riffle8.ops import add_rmsnorm_quantize as norm_ops
 from riffle8.ops import linear as linear_ops
 from riffle8.ops import quantize as quantize_ops
-from riffle8.ops.arguments import check_float_dtype, check_tensor, given_scale
+from riffle8.ops import silu_mul_quantize as silu_ops
+from riffle8.ops.arguments import check_float_dtype, check_tensor, finite_number, given_scale
 from riffle8.ops.storage import Storage, plain_storage, shuffled_storage
+from riffle8.ops.target import Target
 from riffle8.tensor import PackedTensor, oriented, storage_of
 
 
@@ -180,6 +183,53 @@ def linear(
     if not return_amax:
         return y
     return y, exact.detach().abs().amax() if exact.numel() else exact.new_zeros(())
+
+
+def add_rmsnorm_quantize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float = 1e-6,
+    dtype: str | torch.dtype = "fp8",
+    block: BlockLike = "row",
+    *,
+    weight_offset: float = 0.0,
+    smooth: Tensor | None = None,
+    scale: float | Tensor | None = None,
+    amax_limit: float | None = None,
+) -> tuple[PackedTensor, Tensor]:
+    """`(quantize(rmsnorm(h) * (weight + weight_offset) * smooth), h)` for `h = x + residual`.
+
+    It takes one pass over memory. `weight_offset=1` is Gemma's norm. The rest is as in `quantize`.
+    """
+    x = _values(x)
+    target = Target.checked(x, _format(dtype, x), block, scale, amax_limit)
+    residual = None if residual is None else _values(residual, "residual").detach()
+    smooth = None if smooth is None else _values(smooth, "smooth").detach()
+    norm = norm_ops.Norm(
+        _values(weight, "weight").detach(),
+        finite_number("eps", eps, least=0.0),
+        finite_number("weight_offset", weight_offset),
+        smooth,
+    )
+    codes, scales, total = norm_ops.add_rmsnorm_quantize(x.detach(), residual, norm, target)
+    return PackedTensor(plain_storage(codes, scales, target.block), x.dtype), total
+
+
+def silu_mul_quantize(
+    gate: Tensor,
+    up: Tensor,
+    dtype: str | torch.dtype = "fp8",
+    block: BlockLike = "row",
+    *,
+    scale: float | Tensor | None = None,
+    amax_limit: float | None = None,
+) -> PackedTensor:
+    """`quantize(silu(gate) * up)`, computed in float32 and in one pass over memory."""
+    gate, up = _values(gate, "gate"), _values(up, "up")
+    target = Target.checked(gate, _format(dtype, gate), block, scale, amax_limit)
+    codes, scales = silu_ops.silu_mul_quantize(gate.detach(), up.detach(), target)
+    return PackedTensor(plain_storage(codes, scales, target.block), gate.dtype)
 
 
 def multiply(

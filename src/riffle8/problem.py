@@ -150,4 +150,100 @@ class QuantizeLinearProblem:
         return f"{self.quantize}, then {self.linear}"
 
 
-Problem = QuantizeProblem | LinearProblem | QuantizeLinearProblem
+@dataclass(frozen=True)
+class _QuantizeVariant:
+    quantize: QuantizeProblem
+
+    @property
+    def hardware(self) -> Capabilities:
+        return self.quantize.hardware
+
+
+@dataclass(frozen=True)
+class ScaleProblem(_QuantizeVariant):
+    """The scales that `quantize` would compute, without the codes."""
+
+    def __str__(self) -> str:
+        return f"only the scales to {self.quantize}"
+
+
+@dataclass(frozen=True)
+class NormQuantizeProblem(_QuantizeVariant):
+    """Adding a residual, normalizing each row by its root mean square, and quantizing."""
+
+    weight_dtype: torch.dtype
+    smooth_dtype: torch.dtype | None
+    has_residual: bool
+
+    def __str__(self) -> str:
+        return f"{'add, ' * self.has_residual}normalize and {self.quantize}"
+
+
+@dataclass(frozen=True)
+class SiluQuantizeProblem(_QuantizeVariant):
+    """Quantizing `silu(gate) * up`."""
+
+    row_stride: int  # of gate and of up, in elements: they may be parts of one wider matrix
+
+    def __str__(self) -> str:
+        return f"silu, multiply and {self.quantize}"
+
+
+@dataclass(frozen=True)
+class DequantizeProblem:
+    """Codes in logical order, and their scales, to floats."""
+
+    hardware: Capabilities
+    shape: tuple[int, ...]
+    format: Format
+    block: Block
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"dequantize {self.format.name} {list(self.shape)} in blocks of {self.block}"
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Where each token's queries, keys and values lie in the output of a merged projection."""
+
+    query_heads: int
+    key_heads: int  # and as many value heads
+    head_size: int
+    key_start: int  # queries start at 0
+    value_start: int
+    width: int  # of a whole row
+    # If each query and key head is normalized before it is rotated:
+    norm_eps: float = 0.0
+    norm_weight_offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class RotaryProblem:
+    """Rotary embedding of queries and keys, with keys and values written into a cache."""
+
+    hardware: Capabilities
+    batch: int
+    tokens: int
+    heads: Heads
+    dtype: torch.dtype  # of every float operand
+    rotary_size: int  # the leading elements of a head that rotate; element i pairs with i + half
+    angle_batch: int  # 1 if all sequences share their angles
+    capacity: int  # of the cache, in tokens
+    has_position: bool
+    has_norms: bool
+
+    def __str__(self) -> str:
+        return f"rotate {self.batch} x {self.tokens} tokens of {self.heads}"
+
+
+Problem = (
+    QuantizeProblem
+    | ScaleProblem
+    | NormQuantizeProblem
+    | SiluQuantizeProblem
+    | DequantizeProblem
+    | LinearProblem
+    | QuantizeLinearProblem
+    | RotaryProblem
+)

@@ -11,6 +11,7 @@ from riffle8.blocks import Block
 from riffle8.formats import dtype_name
 from riffle8.layouts import PLAIN, layout_named
 from riffle8.ops.arguments import check_float_dtype
+from riffle8.ops.dequantize import dequantize
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import TENSOR_FIELDS, Spec, Storage, plain_storage
 
@@ -91,7 +92,7 @@ class PackedTensor(Tensor):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as a plain tensor."""
         check_float_dtype("dtype", dtype)
-        values = storage_of(self).dequantize(dtype)
+        values = dequantize(storage_of(self), dtype)
         return values.mT if self._transposed else values
 
     def __repr__(self) -> str:  # type: ignore[override]

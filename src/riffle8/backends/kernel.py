@@ -28,6 +28,67 @@ class QuantizeLaunch(Protocol):
     ) -> None: ...
 
 
+class ScaleLaunch(Protocol):
+    def __call__(
+        self, x: Tensor, scale: Tensor, amax_limit: float | None, rows: Tensor | None, /
+    ) -> None: ...
+
+
+class NormQuantizeLaunch(Protocol):
+    """Tensors are contiguous and 16-byte aligned."""
+
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor | None,  # like x
+        weight: Tensor,  # [K]
+        smooth: Tensor | None,  # [K]
+        total: Tensor | None,  # like x; written with x + residual
+        codes: Tensor,  # written
+        scale: Tensor,  # as for quantizing
+        eps: float,
+        weight_offset: float,
+        amax_limit: float | None,
+        /,
+    ) -> None: ...
+
+
+class SiluQuantizeLaunch(Protocol):
+    def __call__(
+        self,
+        gate: Tensor,  # 16-byte aligned, with its rows the problem's row_stride apart
+        up: Tensor,  # likewise
+        codes: Tensor,  # contiguous; written
+        scale: Tensor,  # as for quantizing
+        amax_limit: float | None,
+        /,
+    ) -> None: ...
+
+
+class DequantizeLaunch(Protocol):
+    """Tensors are contiguous, and codes and out 16-byte aligned."""
+
+    def __call__(self, codes: Tensor, scale: Tensor, out: Tensor, /) -> None: ...
+
+
+class RotaryLaunch(Protocol):
+    """Tensors are contiguous and 16-byte aligned."""
+
+    def __call__(
+        self,
+        projected: Tensor,  # [batch, tokens, width]
+        cos: Tensor,  # [angle_batch, tokens, rotary_size]
+        sin: Tensor,
+        query_norm: Tensor | None,  # [head_size]
+        key_norm: Tensor | None,
+        position: Tensor | None,  # one int64: where in the cache the first token goes, else at 0
+        queries: Tensor,  # [batch, tokens, query_heads, head_size]; written
+        keys: Tensor,  # [batch, key_heads, capacity, head_size]; written at the tokens' positions
+        values: Tensor,
+        /,
+    ) -> None: ...
+
+
 class LinearLaunch(Protocol):
     """Tensors are contiguous. x and out may have any shape with the right number of elements."""
 

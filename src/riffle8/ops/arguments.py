@@ -11,6 +11,8 @@ from riffle8.blocks import BlockLike, block_grid, resolve_block
 from riffle8.formats import FLOAT_DTYPES, dtype_name
 from riffle8.tracing import is_traced
 
+Form = tuple[Sequence[int], torch.dtype, torch.device]  # what a plan may know of a tensor
+
 _FLOAT32 = torch.finfo(torch.float32)
 _SMALLEST_FLOAT32 = 2.0**-149
 
@@ -39,6 +41,29 @@ def positive_number(name: str, value: object) -> float:
     if not _SMALLEST_FLOAT32 <= number <= _FLOAT32.max:
         raise ValueError(f"{name} must be positive and finite in float32, got {number}")
     return number
+
+
+def finite_number(name: str, value: object, least: float = -_FLOAT32.max) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not least <= float(value) <= _FLOAT32.max:
+        bound = f" and at least {least}" if least > -_FLOAT32.max else ""
+        raise ValueError(f"{name} must be finite{bound}, got {value}")
+    return float(value)
+
+
+def check_alike(name: str, found: Form, shape: Sequence[int], device: torch.device) -> None:
+    """That a float operand has the shape and device that go with the first operand."""
+    check_float_dtype(f"{name}'s dtype", found[1])
+    if tuple(found[0]) != tuple(shape) or found[2] != device:
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)} on {device}, "
+            f"got {tuple(found[0])} on {found[2]}"
+        )
+
+
+def form_of(tensor: Tensor) -> Form:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def given_scale(

@@ -6,19 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from riffle8.backends.reference.quantize import symmetric_scale, zero_invalid_rows
 from riffle8.blocks import BlockLike, block_grid, resolve_block
 from riffle8.formats import FORMATS, Format
 from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import (
-    check_float_dtype,
-    given_scale,
     kernel_dtype,
     kernel_input,
-    positive_number,
 )
 from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
-from riffle8.problem import QuantizeProblem
+from riffle8.ops.target import Target
+from riffle8.problem import QuantizeProblem, ScaleProblem
 from riffle8.tracing import is_traced
 
 
@@ -34,22 +31,21 @@ def quantize(
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The codes, in x's shape, and the scales, in the shape of the block grid."""
-    amax_limit, rows = _check(x, amax_limit, rows)
-    extents = resolve_block(block, x.shape)
+    target = Target.checked(x, format, block, scale, amax_limit)
+    valid_rows = None if rows is None else _row_count(rows, x)
     if rounding not in ("nearest", "stochastic"):
         raise ValueError(f"rounding must be 'nearest' or 'stochastic', got {rounding!r}")
-    if scale is not None and amax_limit is not None:
-        raise ValueError("amax_limit bounds a computed scale, so it cannot go with a given one")
     if generator is not None and generator.device.type != x.device.type:
         raise ValueError(f"generator is on {generator.device}, but x is on {x.device}")
-    given = None if scale is None else given_scale(scale, x.shape, block, x.device)
     noise = None
     if rounding == "stochastic":
         noise = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device)
 
-    run = _quantize_op if is_traced(x) else _quantize
-    codes, computed = run(x.detach(), format.dtype, extents, given, amax_limit, rows, noise)
-    return codes, computed if given is None else given
+    run, extents = _quantize_op if is_traced(x) else _quantize, resolve_block(block, x.shape)
+    codes, computed = run(
+        x.detach(), format.dtype, extents, target.scale, target.amax_limit, valid_rows, noise
+    )
+    return codes, computed if target.scale is None else target.scale
 
 
 def compute_scale(
@@ -60,22 +56,10 @@ def compute_scale(
     amax_limit: float | None = None,
     rows: int | Tensor | None = None,
 ) -> Tensor:
-    amax_limit, rows = _check(x, amax_limit, rows)
-    extents = resolve_block(block, x.shape)
-    if x.numel() == 0:
-        return x.new_empty(block_grid(x.shape, extents), dtype=torch.float32)
-    return symmetric_scale(zero_invalid_rows(x.detach(), rows), format, extents, amax_limit)
-
-
-def _check(
-    x: Tensor, amax_limit: float | None, rows: int | Tensor | None
-) -> tuple[float | None, Tensor | None]:
-    check_float_dtype("x's dtype", x.dtype)
-    if x.dim() == 0:
-        raise ValueError("x must have at least one dimension, got a scalar")
-    if amax_limit is not None:
-        amax_limit = positive_number("amax_limit", amax_limit)
-    return amax_limit, None if rows is None else _row_count(rows, x)
+    limit = Target.checked(x, format, block, None, amax_limit).amax_limit
+    valid_rows = None if rows is None else _row_count(rows, x)
+    run = _compute_scale_op if is_traced(x) else _compute_scale
+    return run(x.detach(), format.dtype, resolve_block(block, x.shape), limit, valid_rows)
 
 
 def _row_count(rows: int | Tensor, x: Tensor) -> Tensor:
@@ -154,3 +138,41 @@ def _quantize(
 
 _quantize_op = torch.library.custom_op("riffle8::quantize", _quantize, mutates_args=())
 _quantize_op.register_fake(_allocate)
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def plan_scale(problem: QuantizeProblem, device: torch.device, backend: str | None) -> Choice:
+    return choose(ScaleProblem(problem), device, backend)
+
+
+def _allocate_scale(x: Tensor, dtype: torch.dtype, block: Sequence[int], *_: object) -> Tensor:
+    return x.new_empty(block_grid(x.shape, tuple(block)), dtype=torch.float32)
+
+
+def _compute_scale(
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Sequence[int],
+    amax_limit: float | None,
+    rows: Tensor | None,
+) -> Tensor:
+    scale = _allocate_scale(x, dtype, block)
+    if x.numel():
+        problem = QuantizeProblem(
+            capabilities_of(x.device),
+            tuple(x.shape),
+            kernel_dtype(x.dtype),
+            FORMATS[dtype],
+            tuple(block),
+            amax_limit=amax_limit is not None,
+            masks_rows=rows is not None,
+        )
+        choice = plan_scale(problem, x.device, first_backend.get())
+        choice.launch(kernel_input(x), scale, amax_limit, rows)
+    return scale
+
+
+_compute_scale_op = torch.library.custom_op(
+    "riffle8::compute_scale", _compute_scale, mutates_args=()
+)
+_compute_scale_op.register_fake(_allocate_scale)

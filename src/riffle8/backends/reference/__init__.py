@@ -1,6 +1,21 @@
 """The definition of every operation, in PyTorch alone, and the last resort on any device."""
 
+from riffle8.backends.reference.add_rmsnorm_quantize import ReferenceNormQuantize
 from riffle8.backends.reference.linear import ReferenceLinear
-from riffle8.backends.reference.quantize import ReferenceQuantize
+from riffle8.backends.reference.quantize import (
+    ReferenceDequantize,
+    ReferenceQuantize,
+    ReferenceScale,
+)
+from riffle8.backends.reference.rotary import ReferenceRotary
+from riffle8.backends.reference.silu_mul_quantize import ReferenceSiluQuantize
 
-KERNELS = (ReferenceQuantize(), ReferenceLinear())
+KERNELS = (
+    ReferenceQuantize(),
+    ReferenceScale(),
+    ReferenceDequantize(),
+    ReferenceNormQuantize(),
+    ReferenceSiluQuantize(),
+    ReferenceRotary(),
+    ReferenceLinear(),
+)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from riffle8.backends.kernel import QuantizeLaunch, UntunedKernel
+from riffle8.backends.kernel import DequantizeLaunch, QuantizeLaunch, ScaleLaunch, UntunedKernel
 from riffle8.backends.reference.codes import encode, round_stochastically
 from riffle8.blocks import Block, block_maximum, spread
 from riffle8.formats import SMALLEST_AMAX, Format
-from riffle8.problem import QuantizeProblem
+from riffle8.problem import DequantizeProblem, QuantizeProblem, ScaleProblem
 
 # Float32 copies are made a slab at a time, so that quantizing needs little more than its result.
 _SLAB_ELEMENTS = 1 << 20
@@ -27,10 +27,42 @@ class ReferenceQuantize(UntunedKernel[QuantizeProblem, QuantizeLaunch]):
     def prepare(
         self, problem: QuantizeProblem, config: None, device: torch.device
     ) -> QuantizeLaunch:
-        return functools.partial(_quantize, problem)
+        return functools.partial(quantize, problem)
 
 
-def _quantize(
+class ReferenceScale(UntunedKernel[ScaleProblem, ScaleLaunch]):
+    name = "reference.compute_scale"
+    solves = ScaleProblem
+
+    def declines(self, problem: ScaleProblem) -> str | None:
+        return None
+
+    def prepare(self, problem: ScaleProblem, config: None, device: torch.device) -> ScaleLaunch:
+        format, block = problem.quantize.format, problem.quantize.block
+
+        def run(x: Tensor, scale: Tensor, amax_limit: float | None, rows: Tensor | None) -> None:
+            scale.copy_(_symmetric_scale(_zero_invalid_rows(x, rows), format, block, amax_limit))
+
+        return run
+
+
+class ReferenceDequantize(UntunedKernel[DequantizeProblem, DequantizeLaunch]):
+    name = "reference.dequantize"
+    solves = DequantizeProblem
+
+    def declines(self, problem: DequantizeProblem) -> str | None:
+        return None
+
+    def prepare(
+        self, problem: DequantizeProblem, config: None, device: torch.device
+    ) -> DequantizeLaunch:
+        def run(codes: Tensor, scale: Tensor, out: Tensor) -> None:
+            out.copy_(dequantize(codes, scale, problem.block, problem.dtype))
+
+        return run
+
+
+def quantize(
     problem: QuantizeProblem,
     x: Tensor,
     codes: Tensor,
@@ -41,9 +73,9 @@ def _quantize(
     noise: Tensor | None,
 ) -> None:
     shape, block = problem.shape, problem.block
-    x, codes = zero_invalid_rows(x.view(shape), rows), codes.view(shape)
+    x, codes = _zero_invalid_rows(x.view(shape), rows), codes.view(shape)
     if problem.scaling == "computed" and zero_point is None:
-        scale.copy_(symmetric_scale(x, problem.format, block, amax_limit))
+        scale.copy_(_symmetric_scale(x, problem.format, block, amax_limit))
     elif problem.scaling == "computed" and zero_point is not None:
         computed_scale, computed_zero_point = _asymmetric_scale(x, block, amax_limit)
         scale.copy_(computed_scale)
@@ -60,14 +92,14 @@ def _quantize(
         codes[slab] = encode(values, problem.format)
 
 
-def zero_invalid_rows(x: Tensor, rows: Tensor | None) -> Tensor:
+def _zero_invalid_rows(x: Tensor, rows: Tensor | None) -> Tensor:
     if rows is None:
         return x
     index = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
     return x.masked_fill(index >= rows, 0.0)
 
 
-def symmetric_scale(x: Tensor, format: Format, block: Block, amax_limit: float | None) -> Tensor:
+def _symmetric_scale(x: Tensor, format: Format, block: Block, amax_limit: float | None) -> Tensor:
     amax = block_maximum(x.abs(), block).float()
     if amax_limit is not None:
         amax = amax.clamp_max(amax_limit)

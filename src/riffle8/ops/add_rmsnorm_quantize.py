@@ -1,0 +1,147 @@
+"""Adding a residual, normalizing and quantizing, in one pass."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from riffle8.ops.arguments import Form, check_alike, form_of, kernel_dtype, kernel_input
+from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.target import Target
+from riffle8.problem import NormQuantizeProblem
+from riffle8.tracing import is_traced
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    weight_offset: float
+    smooth: Tensor | None = None
+
+
+def add_rmsnorm_quantize(
+    x: Tensor, residual: Tensor | None, norm: Norm, target: Target
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, their scales, and `x + residual`. No gradient is recorded."""
+    if is_traced(x):
+        codes, scale, total = _op(x, residual, *norm, target.as_text(), target.scale)
+    else:
+        codes, scale, total = _run(x, residual, norm, target)
+    return codes, scale if target.scale is None else target.scale, x if residual is None else total
+
+
+def plan(
+    x: Tensor, residual: Tensor | None, norm: Norm, target: Target
+) -> tuple[Choice | None, tuple]:
+    """The kernel, None if x is empty, and the shape of the scales to compute."""
+    return _plan(*_forms(x, residual, norm), target[:-1], first_backend.get())
+
+
+def _forms(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple:
+    return (
+        form_of(x),
+        None if residual is None else form_of(residual),
+        form_of(norm.weight),
+        None if norm.smooth is None else form_of(norm.smooth),
+    )
+
+
+def _check(x: Form, residual: Form | None, weight: Form, smooth: Form | None) -> None:
+    shape, dtype, device = x
+    if residual is not None:
+        check_alike("residual", residual, shape, device)
+        if residual[1] != dtype:
+            raise TypeError(f"residual must have x's dtype, {dtype}, got {residual[1]}")
+    check_alike("weight", weight, shape[-1:], device)
+    if smooth is not None:
+        check_alike("smooth", smooth, shape[-1:], device)
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def _plan(
+    x: Form,
+    residual: Form | None,
+    weight: Form,
+    smooth: Form | None,
+    target_fields: tuple,
+    backend: str | None,
+) -> tuple[Choice | None, tuple]:
+    _check(x, residual, weight, smooth)
+    target = Target._make((*target_fields, None))
+    if math.prod(x[0]) == 0:
+        return None, target.computed_grid(x[0])
+    problem = NormQuantizeProblem(
+        target.problem(x),
+        kernel_dtype(weight[1]),
+        None if smooth is None else kernel_dtype(smooth[1]),
+        has_residual=residual is not None and x[1] != torch.float64,
+    )
+    return choose(problem, x[2], backend), target.computed_grid(x[0])
+
+
+def _run(
+    x: Tensor, residual: Tensor | None, norm: Norm, target: Target
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scales are empty unless computed, and the sum is unless there is a residual."""
+    choice, grid = plan(x, residual, norm, target)
+    codes, scale, total = _allocate(x, residual, target, grid)
+    if choice is None:
+        return codes, scale, total
+    if residual is not None and x.dtype is torch.float64:  # kernels would round the sum to float32
+        x, residual = torch.add(x, residual, out=total), None
+    choice.launch(
+        kernel_input(x),
+        None if residual is None else kernel_input(residual),
+        kernel_input(norm.weight),
+        None if norm.smooth is None else kernel_input(norm.smooth),
+        None if residual is None else total,
+        codes,
+        scale if target.scale is None else target.scale,
+        norm.eps,
+        norm.weight_offset,
+        target.amax_limit,
+    )
+    return codes, scale, total
+
+
+def _allocate(
+    x: Tensor, residual: Tensor | None, target: Target, grid: tuple
+) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        x.new_empty(x.shape, dtype=target.dtype),
+        x.new_empty(grid, dtype=torch.float32),
+        x.new_empty(0 if residual is None else x.shape),
+    )
+
+
+@torch.library.custom_op("riffle8::add_rmsnorm_quantize", mutates_args=())
+def _op(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    weight_offset: float,
+    smooth: Tensor | None,
+    target: str,
+    scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    norm = Norm(weight, eps, weight_offset, smooth)
+    return _run(x, residual, norm, Target.from_text(target, scale))
+
+
+@_op.register_fake
+def _shapes(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    weight_offset: float,
+    smooth: Tensor | None,
+    target: str,
+    scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check(*_forms(x, residual, Norm(weight, eps, weight_offset, smooth)))
+    wanted = Target.from_text(target, scale)
+    return _allocate(x, residual, wanted, wanted.computed_grid(x.shape))

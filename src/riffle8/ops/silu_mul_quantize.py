@@ -1,0 +1,88 @@
+"""Quantizing `silu(gate) * up`, in one pass."""
+
+import functools
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from riffle8.ops.arguments import Form, check_alike, form_of, kernel_input
+from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.target import Target
+from riffle8.problem import SiluQuantizeProblem
+from riffle8.tracing import is_traced
+
+
+def silu_mul_quantize(gate: Tensor, up: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    """The codes and their scales. No gradient is recorded."""
+    if is_traced(gate):
+        codes, scale = _op(gate, up, target.as_text(), target.scale)
+    else:
+        codes, scale = _run(gate, up, target)
+    return codes, scale if target.scale is None else target.scale
+
+
+def plan(gate: Tensor, up: Tensor, target: Target) -> tuple[Choice | None, tuple, bool]:
+    """The kernel, the shape of the scales to compute, and whether the inputs can stay in place."""
+    is_aligned = (gate.data_ptr() | up.data_ptr()) % 16 == 0
+    strides = gate.stride() if is_aligned and gate.stride() == up.stride() else None
+    return _plan(form_of(gate), form_of(up), strides, target[:-1], first_backend.get())
+
+
+def _check(gate: Form, up: Form) -> None:
+    check_alike("up", up, gate[0], gate[2])
+    if up[1] != gate[1]:
+        raise TypeError(f"up must have gate's dtype, {gate[1]}, got {up[1]}")
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def _plan(
+    gate: Form, up: Form, strides: tuple | None, target_fields: tuple, backend: str | None
+) -> tuple[Choice | None, tuple, bool]:
+    _check(gate, up)
+    (shape, dtype, device), target = gate, Target._make((*target_fields, None))
+    if math.prod(shape) == 0:
+        return None, target.computed_grid(shape), False
+    stride = None if strides is None or dtype == torch.float64 else _row_stride(gate, strides)
+    problem = SiluQuantizeProblem(target.problem(gate), shape[-1] if stride is None else stride)
+    return choose(problem, device, backend), target.computed_grid(shape), stride is not None
+
+
+def _row_stride(form: Form, strides: tuple) -> int | None:
+    """How far apart the rows are, if each is contiguous and all are equally far apart."""
+    shape = form[0]
+    if strides[-1] != 1:
+        return None
+    axes = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
+    if not axes:
+        return strides[-2] if len(shape) > 1 else shape[-1]  # as it would be for more rows
+    nested = all(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(axes))
+    return axes[-1][1] if nested else None
+
+
+def _run(gate: Tensor, up: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    choice, grid, in_place = plan(gate, up, target)
+    codes, scale = _allocate(gate, target, grid)
+    if choice is not None:
+        if not in_place:
+            gate, up = kernel_input(gate), kernel_input(up)
+        used_scale = scale if target.scale is None else target.scale
+        choice.launch(gate, up, codes, used_scale, target.amax_limit)
+    return codes, scale
+
+
+def _allocate(gate: Tensor, target: Target, grid: tuple) -> tuple[Tensor, Tensor]:
+    return gate.new_empty(gate.shape, dtype=target.dtype), gate.new_empty(grid, dtype=torch.float32)
+
+
+@torch.library.custom_op("riffle8::silu_mul_quantize", mutates_args=())
+def _op(gate: Tensor, up: Tensor, target: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _run(gate, up, Target.from_text(target, scale))
+
+
+@_op.register_fake
+def _shapes(gate: Tensor, up: Tensor, target: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    _check(form_of(gate), form_of(up))
+    wanted = Target.from_text(target, scale)
+    return _allocate(gate, wanted, wanted.computed_grid(gate.shape))

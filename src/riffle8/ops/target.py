@@ -1,0 +1,94 @@
+"""What a fused operation quantizes its result to."""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from riffle8.blocks import Block, BlockLike, block_grid, check_block, resolve_block
+from riffle8.formats import FORMATS, Format, dtype_name
+from riffle8.hardware import capabilities_of
+from riffle8.ops.arguments import (
+    Form,
+    check_float_dtype,
+    given_scale,
+    kernel_dtype,
+    positive_number,
+)
+from riffle8.ops.storage import Storage
+from riffle8.problem import QuantizeProblem, Scaling
+
+
+class Target(NamedTuple):
+    dtype: torch.dtype
+    block: str | Block
+    scaling: Scaling
+    amax_limit: float | None
+    scale: Tensor | None  # unless it is computed
+
+    @staticmethod
+    def checked(
+        x: Tensor,
+        format: Format,
+        block: BlockLike,
+        scale: float | Tensor | None,
+        amax_limit: float | None,
+    ) -> "Target":
+        """From a user's arguments for quantizing a tensor like x."""
+        check_float_dtype("x's dtype", x.dtype)
+        if x.dim() == 0:
+            raise ValueError("x must have at least one dimension, got a scalar")
+        resolve_block(block, x.shape)
+        if scale is None:
+            limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
+            return Target(format.dtype, check_block(block), "computed", limit, None)
+        if amax_limit is not None:
+            raise ValueError("amax_limit bounds a computed scale, so it cannot go with a given one")
+        given = given_scale(scale, x.shape, block, x.device)
+        return Target(format.dtype, check_block(block), "given", None, given)
+
+    @staticmethod
+    def input_of(w: Storage) -> "Target | None":
+        """What w's input rule asks for; None unless a row at a time can provide that."""
+        spec = w.spec
+        if spec.input_block is None or w.input_zero_point is not None:
+            return None
+        if w.input_scale is not None:
+            return Target(w.packed.dtype, "tensor", "static", None, w.input_scale)
+        block = (1, w.block[-1]) if spec.input_block == "row" else spec.input_block
+        if isinstance(block, str) or block[:-1] not in ((), (1,)) or not spec.input_symmetric:
+            return None
+        return Target(w.packed.dtype, block[-1:], "computed", spec.input_amax_limit, None)
+
+    def as_text(self) -> str:
+        """All but the scale, for an argument of a custom operator."""
+        return repr((dtype_name(self.dtype), self.block, self.scaling, self.amax_limit))
+
+    @staticmethod
+    def from_text(text: str, scale: Tensor | None) -> "Target":
+        name, block, scaling, amax_limit = _parse(text)
+        return Target(getattr(torch, name), block, scaling, amax_limit, scale)
+
+    def problem(self, x: Form) -> QuantizeProblem:
+        shape, dtype, device = x
+        return QuantizeProblem(
+            capabilities_of(device),
+            tuple(shape),
+            kernel_dtype(dtype),
+            FORMATS[self.dtype],
+            resolve_block(self.block, shape),
+            scaling=self.scaling,
+            amax_limit=self.amax_limit is not None,
+        )
+
+    def computed_grid(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the scales to compute: empty if there is a scale already."""
+        if self.scaling != "computed":
+            return (0,)
+        return block_grid(shape, resolve_block(self.block, shape))
+
+
+_parse = functools.cache(ast.literal_eval)
