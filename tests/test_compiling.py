@@ -1,6 +1,7 @@
 """Every GPU kernel compiles to the instructions it should, on a machine with no GPU too."""
 
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,17 @@ import riffle8 as r8
 from riffle8.backends import BACKENDS
 from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
-from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
+from riffle8.problem import (
+    DequantizeProblem,
+    Heads,
+    LinearProblem,
+    NormQuantizeProblem,
+    QuantizeLinearProblem,
+    QuantizeProblem,
+    RotaryProblem,
+    ScaleProblem,
+    SiluQuantizeProblem,
+)
 
 pytest.importorskip("triton")
 
@@ -34,10 +45,26 @@ def fused(m, dtype=E4M3, k=4096):
 
 
 FP8_WGMMA, INT8_WGMMA = r"wgmma\S+f32\.e4m3\.e4m3", r"wgmma\S+s32\.s8\.s8"
+WIDE_LOAD = r"ld\.global\.v4"
+HEADS = Heads(32, 8, 128, 4096, 5120, 6144)
 CASES = [
     ("gpu.quantize", rows(64), r"cvt\.rn\.satfinite\.e4m3x2\.f32"),
     ("gpu.quantize", rows(64, INT8, 34816, amax_limit=True, masks_rows=True), r"max\.NaN"),
     ("gpu.quantize", rows(64, E4M3_FNUZ, block=(1, 128), scaling="given"), r"ld\.global\.v4"),
+    ("gpu.quantize", rows(64, INT8, zero_point=True), r"min\.NaN"),
+    ("gpu.quantize", rows(64, E5M2, stochastic=True), r"cvt\.rn\.satfinite\.e5m2x2"),
+    ("gpu.quantize_blocks", rows(4096, block=(128, 128)), WIDE_LOAD),
+    ("gpu.quantize_blocks", rows(4096, block=(4096, 1)), r"(atom|red)\S+max"),
+    ("gpu.compute_scale", ScaleProblem(rows(64)), WIDE_LOAD),
+    ("gpu.compute_scale_blocks", ScaleProblem(rows(64, block=(64, 4096))), r"(atom|red)\S+max"),
+    (
+        "gpu.dequantize",
+        DequantizeProblem(H100, (64, 4096), FORMATS[E4M3], (1, 4096), BF16),
+        WIDE_LOAD,
+    ),
+    ("gpu.add_rmsnorm_quantize", NormQuantizeProblem(rows(8192), BF16, BF16, True), WIDE_LOAD),
+    ("gpu.silu_mul_quantize", SiluQuantizeProblem(rows(1, k=14336), 28672), WIDE_LOAD),
+    ("gpu.rotary", RotaryProblem(H100, 1, 1, HEADS, BF16, 128, 1, 256, True, True), WIDE_LOAD),
     ("gpu.linear", product(4096), FP8_WGMMA),
     ("gpu.linear", product(4096, INT8, zero_point=True), INT8_WGMMA),
     ("gpu.linear", product(64, x_block=(1, 128), w_block=(128, 128)), FP8_WGMMA),
@@ -61,8 +88,6 @@ def test_the_cases_cover_every_kernel():
 
 @pytest.mark.parametrize(("name", "problem", "instruction"), CASES, ids=[case[0] for case in CASES])
 def test_it_compiles_for_sm_90_and_fits(name, problem, instruction, tmp_path):
-    import subprocess
-
     from triton import knobs
 
     kernel = KERNELS[name]
@@ -91,7 +116,7 @@ def test_plain_triton_compiles_for_other_gpus(arch):
 @pytest.mark.parametrize(
     ("name", "make", "row_counts", "most"),
     [
-        ("gpu.quantize", rows, range(1, 5000), 1),
+        ("gpu.quantize", rows, range(1, 5000), 2),
         ("gpu.linear", product, range(1, 5000), 4),
         ("hopper.linear_small_m", product, range(1, 65), 4),
         ("hopper.linear_large_m", product, range(65, 5000), 3),

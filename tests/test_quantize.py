@@ -19,7 +19,8 @@ from support import (
 )
 
 import riffle8 as r8
-from riffle8.ops.quantize import plan_quantize
+from riffle8.ops import dequantize as dequantize_ops
+from riffle8.ops import quantize as quantize_ops
 
 each_format = pytest.mark.parametrize("dtype", FORMATS, ids=str)
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -36,16 +37,63 @@ def assert_matches_oracle(q, x, **options):
     assert torch.equal(bits(q.codes), codes)
 
 
+@pytest.fixture
+def ran(monkeypatch):
+    """The names of the kernels that are launched."""
+    names = []
+
+    def recording(plan):
+        def recorded(*arguments):
+            choice = plan(*arguments)
+            names.append(choice.kernel)
+            return choice
+
+        return recorded
+
+    for module, name in (
+        (quantize_ops, "plan_quantize"),
+        (quantize_ops, "plan_scale"),
+        (dequantize_ops, "plan"),
+    ):
+        monkeypatch.setattr(module, name, recording(getattr(module, name)))
+    return names
+
+
 @each_format
 @pytest.mark.parametrize(
-    ("block", "given"), [((1, 300), False), ((1, 64), False), ((5, 300), True)]
+    ("block", "suffix"),
+    [
+        ("row", ""),
+        ((1, 128), ""),
+        ("tensor", "_blocks"),
+        ("column", "_blocks"),
+        ((128, 128), "_blocks"),
+    ],
+    ids=str,
 )
-def test_a_gpu_quantizes_with_its_own_kernel(target, dtype, block, given):
-    device = torch.empty(0, device=target.device).device
-    options = (given, False, False, False, target.backend)
-    choice = plan_quantize((5, 300), torch.bfloat16, device, dtype, block, *options)
-    on_gpu = target.backend in ("gpu", "hopper")
-    assert choice.kernel == ("gpu.quantize" if on_gpu else "reference.quantize")
+def test_each_of_the_usual_blocks_has_gpu_kernels_with_the_references_bits(
+    target, ran, dtype, block, suffix
+):
+    x, rows = (
+        torch.randn(300, 1100, device=target.device).bfloat16(),
+        torch.tensor(290, device=target.device),
+    )
+
+    def results():
+        generator = torch.Generator(target.device).manual_seed(0)
+        limited = {"amax_limit": 3.0, "rows": rows}
+        plain = r8.quantize(x, dtype, block)
+        drawn = r8.quantize(x, dtype, block, rounding="stochastic", generator=generator, **limited)
+        given = r8.quantize(x, dtype, block, scale=plain.scale / 2)
+        scale = r8.compute_scale(x, dtype, block, **limited)
+        return plain.codes, plain.scale, drawn.codes, given.codes, scale, plain.dequantize(x.dtype)
+
+    actual = results()
+    if target.backend in ("gpu", "hopper"):
+        quantizers = [f"gpu.quantize{suffix}"] * 2 + ["gpu.quantize"]
+        assert ran == [*quantizers, f"gpu.compute_scale{suffix}", "gpu.dequantize"]
+    with r8.use_backend("reference"):
+        assert list(map(same_bits, actual, results())) == [True] * 6
 
 
 @each_format

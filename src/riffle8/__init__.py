@@ -6,7 +6,6 @@ from riffle8.checkpoints.load import load
 from riffle8.functional import (
     add_rmsnorm_quantize,
     compute_scale,
-    explain,
     from_codes,
     linear,
     preshuffle,
@@ -15,6 +14,7 @@ from riffle8.functional import (
     to_dialect,
 )
 from riffle8.hardware import capabilities
+from riffle8.inspection import explain
 from riffle8.nn.generation import generate
 from riffle8.nn.linear import Linear
 from riffle8.nn.quantize_model import quantize_model

@@ -246,17 +246,12 @@ def multiply(
     return linear_ops.linear(operand, scale, block, weight, bias, out_dtype or x.dtype, fast_accum)
 
 
-def explain(
-    x: Tensor,
-    w: PackedTensor,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
+def explain_linear(
+    x: Tensor, w: object, bias: Tensor | None, out_dtype: torch.dtype | None, fast_accum: bool
 ) -> str:
-    """The kernels and configurations that `linear` runs for these arguments, and why no others."""
     operand, _, block = _operand(x)
-    weight = oriented(_packed("w", w))
+    w = _packed("w", w)
+    weight = oriented(w)
     text = str(linear_ops.plan(operand, block, weight, bias, out_dtype or x.dtype, fast_accum))
     if w._transposed:
         text += "\nw is a transposed view, which each call copies; r8.preshuffle(w) does that once"

@@ -142,12 +142,13 @@ class PackedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         stored = storage_of(self)
+        codes = _without_neighbours(stored.codes)
         # docs/architecture.md describes this record. Every later release must read it.
         record = {
             "version": PICKLE_VERSION,
-            "codes": stored.codes.view(torch.uint8) if stored.scale is not None else stored.codes,
+            "codes": codes.view(torch.uint8) if stored.scale is not None else codes,
             "format": dtype_name(stored.packed.dtype),
-            "scale": stored.scale,
+            "scale": None if stored.scale is None else _without_neighbours(stored.scale),
             "block": stored.spec.block,
             "layout": "auto" if stored.spec.auto else stored.spec.layout,
             "dtype": dtype_name(self.dtype),
@@ -218,6 +219,11 @@ def rebuild_packed_tensor(record: dict[str, Any]) -> PackedTensor:
     )
     tensor = PackedTensor(stored, getattr(torch, record["dtype"]), record["transposed"])
     return _as_parameter(tensor, record["requires_grad"]) if record["parameter"] else tensor
+
+
+def _without_neighbours(tensor: Tensor) -> Tensor:
+    """A view of a merged weight would be pickled with all of that weight."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 def _is_parameter(tensor: Tensor) -> bool:

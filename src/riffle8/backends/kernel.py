@@ -109,7 +109,7 @@ class LinearLaunch(Protocol):
 class Kernel(ABC, Generic[ProblemT, ConfigT, LaunchT]):
     """One way to solve one kind of problem. Only `prepare` may touch a device."""
 
-    name: ClassVar[str]  # "backend.kernel"
+    name: str  # "backend.kernel"
     solves: ClassVar[type]  # the class of problem
 
     @abstractmethod

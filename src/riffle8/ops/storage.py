@@ -184,6 +184,8 @@ class Storage(NamedTuple):
             for name in ("input_scale", "input_zero_point"):
                 if (number := getattr(self, name)) is not None:
                     number.copy_(getattr(source, name))
+                    # Fused layers watch this count, which writes below the dispatcher skip.
+                    torch.autograd.graph.increment_version(number)
 
 
 def plain_storage(codes: Tensor, scale: Tensor | None, block: str | Block) -> Storage:

@@ -1,6 +1,21 @@
 """Plain Triton kernels, for any NVIDIA or AMD GPU."""
 
+from riffle8.backends.gpu.add_rmsnorm_quantize import TritonNormQuantize
+from riffle8.backends.gpu.compute_scale import TritonScale
+from riffle8.backends.gpu.dequantize import TritonDequantize
 from riffle8.backends.gpu.linear import TritonLinear
-from riffle8.backends.gpu.quantize import TritonQuantize
+from riffle8.backends.gpu.quantize import TritonQuantize, TritonSiluQuantize
+from riffle8.backends.gpu.quantize_blocks import TritonBlockQuantize
+from riffle8.backends.gpu.rotary import TritonRotary
 
-KERNELS = (TritonQuantize(), TritonLinear())
+KERNELS = (
+    TritonQuantize(),
+    TritonBlockQuantize(),
+    TritonScale(TritonQuantize()),
+    TritonScale(TritonBlockQuantize()),
+    TritonDequantize(),
+    TritonNormQuantize(),
+    TritonSiluQuantize(),
+    TritonRotary(),
+    TritonLinear(),
+)

@@ -34,13 +34,16 @@ class Encoding:
     lowest: float
     highest: float
     by_hardware: bool
+    clamps: bool  # a scale that came from the block's own maximum needs no clamp
+    exact: bool  # else the quotient may be off by a rounding
 
     @staticmethod
-    def of(problem: QuantizeProblem) -> "Encoding":
+    def of(problem: QuantizeProblem, *, exact: bool = True) -> "Encoding":
         # Only from sm_90 on does Triton round float32 to FP8 once, and not through float16.
         hardware, format = problem.hardware, problem.format
         by_hardware = hardware.dependent_launch and is_native(format.dtype, hardware)
-        return Encoding(format, *problem.bounds, by_hardware)
+        clamps = problem.amax_limit or problem.scaling != "computed"
+        return Encoding(format, *problem.bounds, by_hardware, clamps, exact)
 
 
 @triton.jit
@@ -55,44 +58,85 @@ def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(amax: tl.tensor, QMAX: tl.constexpr) -> tl.tensor:
+def clamp(x: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    return smaller(larger(x, lowest), highest)
+
+
+@triton.jit
+def scale_for(amax: tl.tensor, amax_limit: tl.tensor, QMAX: tl.constexpr) -> tl.tensor:
+    """amax_limit may be None."""
+    if amax_limit is not None:
+        amax = smaller(amax, amax_limit)
     return tl.div_rn(larger(amax, _SMALLEST_AMAX), QMAX)
 
 
 @triton.jit
 def _divide(
-    x: tl.tensor, scale: tl.tensor, ENCODING: tl.constexpr, CLAMP: tl.constexpr
+    x: tl.tensor, scale: tl.tensor, REACH: tl.constexpr, ENCODING: tl.constexpr
 ) -> tl.tensor:
-    """`x / scale`, correctly rounded, for the cost of one true division a scale."""
+    """`x / scale` for the cost of one true division a scale, held to REACH times the bounds."""
     # Bring the scale near 1 by a power of two, so that no step below overflows or underflows.
     exponent = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
     unit = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
     is_infinite = scale == float("inf")
     scale = tl.where(is_infinite, 1.0, scale * unit)
     x = x * tl.where(is_infinite, 0.0, unit)
-    if CLAMP:
-        x = smaller(larger(x, scale * ENCODING.lowest), scale * ENCODING.highest)
+    if ENCODING.clamps:
+        x = clamp(x, scale * (REACH * ENCODING.lowest), scale * (REACH * ENCODING.highest))
 
     # Markstein's iteration: the first correction makes the quotient faithful, the second exact.
     # The excess is taken this way round so that a negative zero keeps its sign.
     reciprocal = tl.div_rn(1.0, scale)
     quotient = x * reciprocal
-    for _ in tl.static_range(2):
-        excess = tl.fma(quotient, scale, x * -1.0)
-        quotient = tl.fma(excess, reciprocal * -1.0, quotient)
+    if ENCODING.exact:
+        for _ in tl.static_range(2):
+            excess = tl.fma(quotient, scale, x * -1.0)
+            quotient = tl.fma(excess, reciprocal * -1.0, quotient)
     return quotient
 
 
 @triton.jit
-def encode(
-    x: tl.tensor, scale: tl.tensor, ENCODING: tl.constexpr, CLAMP: tl.constexpr
+def round_to_even(x: tl.tensor) -> tl.tensor:
+    """As an int32; 0 for NaN. Adding 1.5 * 2**23 leaves the integer in the mantissa's low bits."""
+    return tl.where(x == x, x + 12582912.0, 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
+def encode(x: tl.tensor, scale: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """The code nearest to `x / scale`, as a uint8."""
+    return _code(_divide(x, scale, 1, ENCODING), ENCODING)
+
+
+@triton.jit
+def encode_shifted(
+    x: tl.tensor, scale: tl.tensor, zero_point: tl.tensor, ENCODING: tl.constexpr
 ) -> tl.tensor:
-    """The code of `x / scale`, as a uint8. CLAMP may be off if the scale came from x's maximum."""
+    code = round_to_even(_divide(x, scale, 4, ENCODING)) + zero_point
+    return tl.minimum(tl.maximum(code, -128), 127).to(tl.uint8)
+
+
+@triton.jit
+def encode_stochastically(
+    x: tl.tensor, scale: tl.tensor, noise: tl.tensor, ENCODING: tl.constexpr
+) -> tl.tensor:
     FORMAT: tl.constexpr = ENCODING.format
-    y = _divide(x, scale, ENCODING, CLAMP)
+    y = clamp(_divide(x, scale, 2, ENCODING), ENCODING.lowest, ENCODING.highest)
+    spacing, steps = 1.0, tl.abs(y)
+    if FORMAT.is_float:
+        exponent = tl.maximum((y.to(tl.int32, bitcast=True) >> 23) & 0xFF, 128 - FORMAT.bias)
+        exponent -= FORMAT.mantissa_bits
+        spacing = (exponent << 23).to(tl.float32, bitcast=True)
+        steps *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    below = tl.floor(steps)
+    magnitude = tl.where(noise < steps - below, below + 1.0, below) * spacing
+    return _code(tl.where(y.to(tl.int32, bitcast=True) < 0, magnitude * -1.0, magnitude), ENCODING)
+
+
+@triton.jit
+def _code(y: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    FORMAT: tl.constexpr = ENCODING.format
     if not FORMAT.is_float:
-        # Adding 1.5 * 2**23 rounds to even, and leaves the integer in the mantissa's low bits.
-        code = tl.where(y == y, y + 12582912.0, 0.0).to(tl.int32, bitcast=True).to(tl.uint8)
+        code = round_to_even(y).to(tl.uint8)
     elif ENCODING.by_hardware:
         code = y.to(tl.float8e4nv if FORMAT.mantissa_bits == 3 else tl.float8e5)
         code = code.to(tl.uint8, bitcast=True)

@@ -1,4 +1,4 @@
-"""Quantizing rows, or equal groups within rows."""
+"""Quantizing rows, or equal groups within rows: of x itself, or of `silu(x) * up`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,20 +7,22 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for, smaller
-from riffle8.backends.gpu.program import (
-    FLOAT32,
-    INT32,
-    Program,
-    TritonKernel,
-    address,
-    pointer,
+from riffle8.backends.gpu.codes import (
+    Encoding,
+    encode,
+    encode_shifted,
+    encode_stochastically,
+    larger,
+    round_to_even,
+    scale_for,
+    smaller,
 )
-from riffle8.backends.kernel import QuantizeLaunch
+from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.tiles import await_inputs
+from riffle8.backends.kernel import QuantizeLaunch, SiluQuantizeLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
-from riffle8.problem import QuantizeProblem
+from riffle8.problem import QuantizeProblem, SiluQuantizeProblem
 
 _WIDEST_PIECE = 16384  # a longer group would not fit in registers, and is read twice
 _SMALLEST_TILE = 2048
@@ -38,19 +40,50 @@ class _Constants:
     config: QuantizeConfig
     encoding: Encoding
     columns: int
+    row_stride: int
     group_size: int
     groups_per_row: int
     computes_scale: bool
-    clamps: bool
     dependent_launch: bool
 
 
 @triton.jit
+def _values(x_ptr: tl.tensor, up_ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    x = tl.load(x_ptr + offset, mask, 0.0).to(tl.float32)
+    if up_ptr is not None:
+        x *= tl.sigmoid(x) * tl.load(up_ptr + offset, mask, 0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _write_codes(
+    codes_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    x: tl.tensor,
+    scale: tl.tensor,
+    zero_point: tl.tensor,
+    ENCODING: tl.constexpr,
+) -> None:
+    if zero_point is not None:
+        codes = encode_shifted(x, scale, zero_point, ENCODING)
+    elif noise_ptr is not None:
+        codes = encode_stochastically(x, scale, tl.load(noise_ptr + offset, mask), ENCODING)
+    else:
+        codes = encode(x, scale, ENCODING)
+    tl.store(codes_ptr + offset, codes, mask)
+
+
+@triton.jit
 def _quantize_kernel(
-    x_ptr: tl.tensor,  # [rows, columns]
-    codes_ptr: tl.tensor,  # [rows, columns] bytes
+    x_ptr: tl.tensor,  # [rows, columns], with rows row_stride apart
+    up_ptr: tl.tensor,  # like x, or None
+    codes_ptr: tl.tensor,  # [rows, columns] bytes, or None for the scales alone
     scale_ptr: tl.tensor,  # [rows / rows_per_scale, groups_per_row] float32
+    zero_point_ptr: tl.tensor,  # like the scales but int32, or None
     valid_rows_ptr: tl.tensor,  # one int64, or None
+    noise_ptr: tl.tensor,  # [rows, columns] float32, or None
     amax_limit: tl.tensor,  # or None
     rows: tl.tensor,
     rows_per_scale: tl.tensor,
@@ -58,41 +91,56 @@ def _quantize_kernel(
 ) -> None:
     GROUPS: tl.constexpr = C.config.groups
     WIDTH: tl.constexpr = C.config.width
-    if C.dependent_launch:
-        gdc_launch_dependents()  # first, so that the product after this one can fetch its weights
-        gdc_wait()
+    SHIFTED: tl.constexpr = zero_point_ptr is not None
+    await_inputs(C.dependent_launch)
 
     # Widen before multiplying: row * columns wraps once a tensor passes 2**31 elements.
     index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // C.groups_per_row, index % C.groups_per_row
-    start = row * C.columns + group * C.group_size
     exists = row < rows
     length = tl.where(exists, tl.minimum(C.columns - group * C.group_size, C.group_size), 0)
     length = length.to(tl.int32)
-    valid_length = length
+    valid = length
     if valid_rows_ptr is not None:
-        valid_length = tl.where(row < tl.load(valid_rows_ptr), length, 0)
+        valid = tl.where(row < tl.load(valid_rows_ptr), length, 0)
     lane = tl.arange(0, WIDTH)[None, :]
+    source = row * C.row_stride + group * C.group_size + lane
 
-    x = tl.load(x_ptr + start + lane, lane < valid_length, 0.0).to(tl.float32)
+    x = _values(x_ptr, up_ptr, source, lane < valid)
+    zero_point = None
     if C.computes_scale:
-        magnitude = tl.abs(x)
+        highest, lowest = x if SHIFTED else tl.abs(x), x
         for first in range(WIDTH, C.group_size, WIDTH):
-            piece = tl.load(x_ptr + start + first + lane, first + lane < valid_length, 0.0)
-            magnitude = larger(magnitude, tl.abs(piece.to(tl.float32)))
-        amax = tl.reduce(magnitude, 1, larger, keep_dims=True)
-        if amax_limit is not None:
-            amax = smaller(amax, amax_limit)
-        scale = scale_for(amax, C.encoding.format.qmax)
+            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid)
+            highest = larger(highest, piece if SHIFTED else tl.abs(piece))
+            lowest = smaller(lowest, piece)
+        above = tl.reduce(highest, 1, larger, keep_dims=True)
+        if SHIFTED:
+            above = larger(above, 0.0)
+            below = larger(-tl.reduce(lowest, 1, smaller, keep_dims=True), 0.0)
+            if amax_limit is not None:
+                above, below = smaller(above, amax_limit), smaller(below, amax_limit)
+            scale = scale_for(above + below, None, 255.0)
+            zero_point = round_to_even(tl.div_rn(below, scale) - 128.0)
+            tl.store(zero_point_ptr + index, zero_point, exists)
+        else:
+            scale = scale_for(above, amax_limit, C.encoding.format.qmax)
         tl.store(scale_ptr + index, scale, exists)
     else:
-        scale = tl.load(scale_ptr + row // rows_per_scale * C.groups_per_row + group, exists, 1.0)
+        owner = row // rows_per_scale * C.groups_per_row + group
+        scale = tl.load(scale_ptr + owner, exists, 1.0)
+        if SHIFTED:
+            zero_point = tl.load(zero_point_ptr + owner, exists, 0)
 
-    tl.store(codes_ptr + start + lane, encode(x, scale, C.encoding, C.clamps), lane < length)
-    for first in range(WIDTH, C.group_size, WIDTH):
-        piece = tl.load(x_ptr + start + first + lane, first + lane < valid_length, 0.0)
-        codes = encode(piece.to(tl.float32), scale, C.encoding, C.clamps)
-        tl.store(codes_ptr + start + first + lane, codes, first + lane < length)
+    if codes_ptr is not None:
+        target = row * C.columns + group * C.group_size + lane
+        _write_codes(codes_ptr, noise_ptr, target, lane < length, x, scale, zero_point, C.encoding)
+        for first in range(WIDTH, C.group_size, WIDTH):
+            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid)
+            mask = first + lane < length
+            _write_codes(
+                codes_ptr, noise_ptr, target + first, mask, piece, scale, zero_point, C.encoding
+            )
 
 
 class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunch]):
@@ -100,76 +148,132 @@ class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunc
     solves = QuantizeProblem
 
     def declines(self, problem: QuantizeProblem) -> str | None:
-        if problem.block_rows is None:
-            return "the blocks are not runs of rows"
-        if problem.scaling == "computed" and problem.block_rows > 1:
-            return "computes no scale that spans several rows"
-        if problem.zero_point:
-            return "takes no zero point"
-        if problem.stochastic:
-            return "rounds to nearest only"
-        if problem.rows >= 2**31:
-            return "counts rows in 32 bits"
-        return None
+        return declines_row_groups(problem)
 
     def default_config(self, problem: QuantizeProblem) -> QuantizeConfig:
-        width = next_power_of_two(problem.block_columns)
-        if width > _WIDEST_PIECE:
-            width = _WIDEST_PIECE // 2
-        groups = max(_SMALLEST_TILE // width, 1)
-        threads = min(groups * width // 16, 512)
-        return QuantizeConfig(groups, width, threads // problem.hardware.lanes)
+        return _configs(problem)[0]
 
     def configs(self, problem: QuantizeProblem) -> Sequence[QuantizeConfig]:
-        default = self.default_config(problem)
-        warps = (default.warps, default.warps // 2, default.warps * 2)
-        return [QuantizeConfig(default.groups, default.width, each) for each in warps]
+        return _configs(problem)
 
-    def program(self, problem: QuantizeProblem, config: QuantizeConfig) -> Program:
-        computes_scale = problem.scaling == "computed"
-        constants = _Constants(
-            config,
-            Encoding.of(problem),
-            problem.columns,
-            problem.block_columns,
-            ceil_div(problem.columns, problem.block_columns),
-            computes_scale,
-            clamps=problem.amax_limit or not computes_scale,
-            dependent_launch=problem.hardware.dependent_launch,
-        )
-        arguments = (
-            pointer(problem.dtype, aligned=True),
-            pointer(torch.uint8, aligned=True),
-            pointer(torch.float32),
-            pointer(torch.int64 if problem.masks_rows else None),
-            FLOAT32 if problem.amax_limit else None,
-            INT32,
-            INT32,
-        )
-        return Program(
-            _quantize_kernel,
-            arguments,
-            constants,
-            config.warps,
-            dependent_launch=constants.dependent_launch,
-        )
+    def program(
+        self, problem: QuantizeProblem, config: QuantizeConfig, *, codes: bool = True
+    ) -> Program:
+        return _program(problem, config, problem.columns, gated=False, codes=codes)
 
     def bind(
         self, problem: QuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
     ) -> QuantizeLaunch:
-        rows, rows_per_scale = problem.rows, problem.block_rows
-        programs = ceil_div(rows * ceil_div(problem.columns, problem.block_columns), config.groups)
+        programs, sizes = _programs(problem, config), (problem.rows, problem.block_rows)
 
         def run(
             x: Tensor,
-            codes: Tensor,
+            codes: Tensor | None,
             scale: Tensor,
             zero_point: Tensor | None,
             amax_limit: float | None,
             valid_rows: Tensor | None,
             noise: Tensor | None,
         ) -> None:
-            tensors = x.data_ptr(), codes.data_ptr(), scale.data_ptr(), address(valid_rows)
-            launch(programs, *tensors, amax_limit, rows, rows_per_scale)
+            tensors = map(address, (x, None, codes, scale, zero_point, valid_rows, noise))
+            launch(programs, *tensors, amax_limit, *sizes)
 
         return run
+
+
+class TritonSiluQuantize(TritonKernel[SiluQuantizeProblem, QuantizeConfig, SiluQuantizeLaunch]):
+    name = "gpu.silu_mul_quantize"
+    solves = SiluQuantizeProblem
+
+    def declines(self, problem: SiluQuantizeProblem) -> str | None:
+        return declines_row_groups(problem.quantize)
+
+    def default_config(self, problem: SiluQuantizeProblem) -> QuantizeConfig:
+        return _configs(problem.quantize)[0]
+
+    def configs(self, problem: SiluQuantizeProblem) -> Sequence[QuantizeConfig]:
+        return _configs(problem.quantize)
+
+    def program(self, problem: SiluQuantizeProblem, config: QuantizeConfig) -> Program:
+        return _program(problem.quantize, config, problem.row_stride, gated=True, codes=True)
+
+    def bind(
+        self, problem: SiluQuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
+    ) -> SiluQuantizeLaunch:
+        inputs = problem.quantize
+        programs, sizes = _programs(inputs, config), (inputs.rows, inputs.block_rows)
+
+        def run(
+            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor, amax_limit: float | None
+        ) -> None:
+            tensors = gate.data_ptr(), up.data_ptr(), codes.data_ptr(), scale.data_ptr()
+            launch(programs, *tensors, None, None, None, amax_limit, *sizes)
+
+        return run
+
+
+def declines_row_groups(problem: QuantizeProblem) -> str | None:
+    if problem.block_rows is None:
+        return "the blocks are not runs of rows"
+    if problem.scaling == "computed" and problem.block_rows > 1:
+        return "computes no scale that spans several rows"
+    if problem.rows >= 2**31:
+        return "counts rows in 32 bits"
+    return None
+
+
+def warp_counts(elements: int, problem: QuantizeProblem) -> list[int]:
+    """For a program that holds this many elements, the best number of warps, then the others."""
+    lanes = problem.hardware.lanes
+    # Many rows want small programs, so that several share an SM and overlap their loads with each
+    # other's arithmetic. A few rows are waited for, so each wants all the threads it can use.
+    is_few = problem.rows <= problem.hardware.processors
+    best = min(max(elements // (8 if is_few else 32), 128), 1024) // lanes
+    others = (warps for warps in (best // 2, best * 2) if 64 <= warps * lanes <= 1024)
+    return [best, *others]
+
+
+def _configs(problem: QuantizeProblem) -> list[QuantizeConfig]:
+    width = next_power_of_two(problem.block_columns)
+    if width > _WIDEST_PIECE:
+        width = _WIDEST_PIECE // 2
+    groups = max(_SMALLEST_TILE // width, 1)
+    return [QuantizeConfig(groups, width, each) for each in warp_counts(groups * width, problem)]
+
+
+def _programs(problem: QuantizeProblem, config: QuantizeConfig) -> int:
+    return ceil_div(problem.rows * ceil_div(problem.columns, problem.block_columns), config.groups)
+
+
+def _program(
+    problem: QuantizeProblem, config: QuantizeConfig, row_stride: int, *, gated: bool, codes: bool
+) -> Program:
+    constants = _Constants(
+        config,
+        Encoding.of(problem, exact=not gated),
+        problem.columns,
+        row_stride,
+        problem.block_columns,
+        ceil_div(problem.columns, problem.block_columns),
+        computes_scale=problem.scaling == "computed",
+        dependent_launch=problem.hardware.dependent_launch,
+    )
+    arguments = (
+        pointer(problem.dtype, aligned=True),
+        pointer(problem.dtype if gated else None, aligned=True),
+        pointer(torch.uint8 if codes else None, aligned=True),
+        pointer(torch.float32),
+        pointer(torch.int32 if problem.zero_point else None),
+        pointer(torch.int64 if problem.masks_rows else None),
+        pointer(torch.float32 if problem.stochastic else None, aligned=True),
+        FLOAT32 if problem.amax_limit else None,
+        INT32,
+        INT32,
+    )
+    return Program(
+        _quantize_kernel,
+        arguments,
+        constants,
+        config.warps,
+        dependent_launch=constants.dependent_launch,
+    )

@@ -1,9 +1,18 @@
-"""Device functions that every matrix-product kernel shares."""
+"""Device functions that several kernels share."""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _BAND = tl.constexpr(8)
+
+
+@triton.jit
+def await_inputs(DEPENDENT_LAUNCH: tl.constexpr) -> None:
+    """The first line of a brief kernel. The product after it may begin to fetch its weights."""
+    if DEPENDENT_LAUNCH:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit

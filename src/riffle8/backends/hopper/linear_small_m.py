@@ -132,8 +132,8 @@ def _quantize_inputs(
     x = gl.load(x_ptr + row * C.x_stride + k, (row < m) & (k < C.x_stride), 0.0).to(gl.float32)
 
     amax = gl.reduce(gl.reduce(gl.abs(x), 0, larger, keep_dims=True), 2, larger, keep_dims=True)
-    scale = scale_for(amax, C.encoding.format.qmax)
-    codes = encode(x, scale, C.encoding, False).to(DTYPE, bitcast=True)
+    scale = scale_for(amax, None, C.encoding.format.qmax)
+    codes = encode(x, scale, C.encoding).to(DTYPE, bitcast=True)
     codes = codes.reshape([C.resident_chunks * ROWS, 128])
     resident = gl.allocate_shared_memory(DTYPE, codes.shape, _SHARED, codes)
     tiles = resident._reinterpret(DTYPE, [codes.shape[0] // COLUMNS, COLUMNS, 128], _SHARED)

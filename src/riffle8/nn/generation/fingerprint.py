@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from riffle8.nn.fusion.layer import describe_layer
 from riffle8.ops.choice import first_backend
 from riffle8.tensor import PackedTensor, storage_of
 
@@ -17,6 +18,8 @@ def fingerprint(model: nn.Module) -> list[object]:
     ]
     for module in model.modules():
         marks.append(type(module))
+        if hasattr(module, "unfused_class"):
+            marks.append(describe_layer(module))
         for name, value in vars(module).items():
             if name in ("_parameters", "_buffers"):
                 marks.extend(_tensor_mark(tensor) for tensor in value.values())

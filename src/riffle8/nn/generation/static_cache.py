@@ -54,6 +54,7 @@ class StaticMirror:
     def __init__(self, like: DynamicCache, capacity: int) -> None:
         self.position = torch.zeros((), dtype=torch.int64, device=like.layers[0].keys.device)
         self.cache = Cache(layers=[_Layer(each, capacity, self.position) for each in like.layers])
+        self.cache.write_position = self.position  # fused attention writes into the buffers itself
         self._lent: list[tuple[Tensor, Tensor]] = []
 
     def read(self, source: DynamicCache) -> None:
