@@ -1,35 +1,43 @@
-"""Mean KL divergence of SmolLM2-135M-Instruct's predictions from float32's, on prose.txt."""
+"""Each scheme's accuracy on SmolLM2-135M-Instruct, as `riffle8 eval` measures it."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import riffle8 as r8
 from riffle8.nn.scheme import SCHEMES
+from riffle8.tools.evaluate import evaluate
+from riffle8.tools.text import CALIBRATION_TOKENS, default_text, read_text, token_windows
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-@torch.no_grad()
 def main() -> None:
-    text = Path(__file__).with_name("prose.txt").read_text()
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("schemes", nargs="*", default=list(SCHEMES))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    name = options.model
+    windows = token_windows(name, default_text(), max_tokens=8192)
+    prose = read_text(Path(__file__).with_name("prose.txt"))
+    samples = token_windows(name, prose, CALIBRATION_TOKENS)
+    reference = r8.load(name, skip=["*"])
 
-    def predictions(model: Any) -> torch.Tensor:
-        return model(tokens.to(model.device)).logits[0].float().log_softmax(-1).cpu()
+    def report(label: str, calibrated: str, model: Any) -> None:
+        result = evaluate(model, reference, windows)
+        print(
+            f"| {label} | {calibrated} | {result.kl_divergence:.4f} | {result.top1_agreement:.1%} "
+            f"| {result.perplexity:.2f} against {result.reference_perplexity:.2f} |",
+            flush=True,
+        )
 
-    def report(name: str, model: Any) -> None:
-        divergence = (exact.exp() * (exact - predictions(model))).sum(-1).mean()
-        print(f"{name}: {divergence:.4f}", flush=True)
-
-    exact = predictions(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32))
-    print(f"{tokens.numel()} tokens")
-    report("bf16", r8.load(MODEL, skip=["*"]))
-    for name, scheme in SCHEMES.items():
-        if not scheme.static:
-            report(name, r8.load(MODEL, name))
+    for label in options.schemes:
+        if not SCHEMES[label].static:
+            report(label, "no", r8.load(name, label))
+        if SCHEMES[label].inputs is not None:
+            model = r8.load(name, skip=["*"])
+            report(label, "yes", r8.quantize_model(model, label, calibration=samples))
+    report("float32", "", r8.load(name, skip=["*"], dtype=torch.float32))
 
 
 if __name__ == "__main__":

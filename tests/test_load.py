@@ -3,30 +3,17 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from checkpoint_files import TOKENS, edit_config, edit_tensors
 from support import tiny_model
 
 import riffle8 as r8
 from riffle8.checkpoints.files import StoredTensor
-
-TOKENS = torch.arange(2, 34).view(2, 16)
 
 
 @pytest.fixture
 def folder(tmp_path):
     tiny_model(dtype=torch.bfloat16).save_pretrained(tmp_path)
     return tmp_path
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def edit_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 @pytest.mark.parametrize(
@@ -95,10 +82,14 @@ NORM = "model.norm.weight"
         (lambda f: (f / "config.json").unlink(), "holds no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "cannot be read as JSON"),
         (lambda f: edit_config(f, model_type="llama99"), "'llama99', which transformers does not"),
-        (lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}), "quantized|gptq"),
+        (lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}), "is 'gptq'"),
         (lambda f: (f / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda f: truncate(f / "model.safetensors"), "model.safetensors is damaged"),
         (lambda f: write_index(f, "../elsewhere.safetensors"), "points outside its folder"),
+        (lambda f: write_index(f, "/elsewhere.safetensors"), "points outside its folder"),
+        (lambda f: write_index(f, "model-2.safetensors"), "model-2.safetensors is missing"),
+        (lambda f: write_index(f, "model.safetensors"), "model.safetensors lacks the tensor a"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "safetensors files"),
         (lambda f: edit_tensors(f, lambda t: t.pop(NORM)), f"lacks the tensor {NORM}"),
         (lambda f: edit_tensors(f, lambda t: t.update({NORM: torch.ones(3)})), r"shape \(3,\)"),
         (lambda f: edit_tensors(f, lambda t: t.update({NORM: t[NORM].char()})), f"{NORM} .* is I8"),
@@ -124,3 +115,30 @@ def test_a_bad_checkpoint_names_its_fault(folder, damage, message):
 def test_bad_arguments_are_refused_before_any_reading(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         r8.load(tmp_path / "no" / "such" / "model", **options)
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_checkpoints_own_code_runs_only_on_request(folder, tmp_path_factory, monkeypatch):
+    modules = tmp_path_factory.mktemp("modules")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(modules))
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_config(folder, auto_map=classes, attn_implementation="someone/kernel")
+    assert type(r8.load(folder)).__name__ == "LlamaForCausalLM"
+    edit_config(folder, model_type="own", architectures=["OwnModel"], attn_implementation=None)
+    with pytest.raises(r8.CheckpointError, match="runs only with trust_remote_code"):
+        r8.load(folder)
+    assert not list(modules.iterdir())
+    model = r8.load(folder, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel"
+    assert isinstance(model.model.layers[0].mlp.up_proj, r8.Linear)

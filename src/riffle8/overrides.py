@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from riffle8.blocks import block_grid
 from riffle8.formats import FLOAT_DTYPES, FORMATS, HALF_DTYPES
 from riffle8.functional import multiply
 from riffle8.ops.quantize import quantize
@@ -200,11 +199,18 @@ def _exact_values(source: Storage, target: Storage) -> Storage | None:
     have, want = FORMATS.get(source.packed.dtype), FORMATS.get(target.packed.dtype)
     if have is None or want is None or have.in_dialect(fnuz=want.is_fnuz) != want:
         return None
-    grids = (block_grid(target.shape, each.block) for each in (source, target))
-    extents = zip(source.block, target.block, *grids, strict=True)
-    if any(a != b and max(a_count, b_count) > 1 for a, b, a_count, b_count in extents):
+    # Each of the target's blocks must lie within one of the source's, whose scale it then takes.
+    extents = list(zip(target.shape, source.block, target.block, strict=True))
+    if any(coarse < size and coarse % fine for size, coarse, fine in extents):
         return None
-    return source.in_dialect(want)
+    source = source.in_dialect(want)
+    scale = source.scale
+    assert scale is not None
+    for axis, (size, coarse, fine) in enumerate(extents):
+        if coarse != fine:
+            owner = torch.arange(0, size, fine, device=scale.device) // coarse
+            scale = scale.index_select(axis, owner)
+    return source._replace(spec=source.spec._replace(block=target.block), scale=scale)
 
 
 def _quantized_like(values: Tensor, target: Storage) -> Storage:
@@ -234,7 +240,7 @@ def _set_data(q: Tensor, value: Tensor) -> None:
 def _memory(q: PackedTensor) -> int:
     raise TypeError(
         "a PackedTensor has no memory of the type that it stands for; read .packed and .scale, "
-        "or .dequantize()"
+        "or .dequantize(), and write a model with r8.save"
     )
 
 

@@ -1,1 +1,1 @@
-"""Reading models from disk and from the hub."""
+"""Reading, writing and converting checkpoints."""

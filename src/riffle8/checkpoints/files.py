@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,29 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+Progress = Callable[[int, int], None]  # steps done, and steps in all
+
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "I8": torch.int8,
+}
 
 
 class CheckpointError(ValueError):
     """A checkpoint is missing, damaged or of a kind that cannot be read."""
 
 
-def find_folder(name_or_path: str | os.PathLike[str]) -> Path:
-    """A local folder as it is; for a hub name, its configuration and weights, downloaded."""
+def find_folder(name_or_path: str | os.PathLike[str], *, weights: bool = True) -> Path:
+    """A local folder as it is; for a hub name, its configuration and `weights`, downloaded."""
     path = Path(name_or_path).expanduser()
     if path.is_dir():
         if not (path / CONFIG).is_file():
@@ -32,17 +49,21 @@ def find_folder(name_or_path: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"{path} is a file; pass the folder that holds it and {CONFIG}")
 
     try:
-        return _download(str(name_or_path))
+        return _download(str(name_or_path), weights)
     except CheckpointError:
         raise
     except Exception as error:  # the hub's client and its HTTP library share no base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise CheckpointError(
-            f"{str(name_or_path)!r} is neither a folder nor a model that the hub gives: {cause}"
+            f"{str(name_or_path)!r} is neither a folder nor a model that the hub gives: "
+            f"{first_line(error)}"
         ) from error
 
 
-def _download(name: str) -> Path:
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -53,8 +74,9 @@ def _download(name: str) -> Path:
             with contextlib.suppress(EntryNotFoundError):
                 hf_hub_download(name, file, revision=folder.name)  # the same commit for all
 
-    fetch_if_present(GENERATION_CONFIG, INDEX)
-    fetch_if_present(*_weight_files(folder))
+    fetch_if_present(GENERATION_CONFIG, MODELOPT_CONFIG, INDEX)
+    if weights:
+        fetch_if_present(*weight_files(folder))
     return folder
 
 
@@ -68,16 +90,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _weight_files(folder: Path) -> list[str]:
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def weight_files(folder: Path) -> list[str]:
+    return sorted(set(_read_index(folder).values())) or [WEIGHTS]
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor; empty for a checkpoint of one file."""
     if not (folder / INDEX).is_file():
-        return [WEIGHTS]
+        return {}
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{folder / INDEX} holds no weight_map")
     for name in weight_map.values():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise CheckpointError(f"{folder / INDEX} points outside its folder, to {name!r}")
-    return sorted(set(weight_map.values()))
+    return weight_map
 
 
 @dataclass(frozen=True)
@@ -87,25 +118,50 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype_code: str  # safetensors' own: "BF16", "F8_E4M3", ...
 
+    def __str__(self) -> str:
+        return f"{self.name} in {self.file}"
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None for the types that no weight has."""
+        return _DTYPES.get(self.dtype_code)
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype_code)  # all but BOOL name their width
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
+    def mapped(self) -> Tensor:
+        with _opened(self.file) as tensors:
+            return tensors.get_tensor(self.name)
+
     def read(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
         # Opened anew for each tensor: pages of a file that stays mapped count as memory in use.
-        with _opened(self.file) as tensors:
-            return tensors.get_tensor(self.name).to(device, dtype, copy=True)
+        return self.mapped().to(device, dtype, copy=True)
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, from the files' headers."""
-    listing = {}
-    for file in (folder / name for name in _weight_files(folder)):
+    listing: dict[str, StoredTensor] = {}
+    index = _read_index(folder)
+    for file in (folder / name for name in weight_files(folder)):
         if not file.is_file():
             raise CheckpointError(
                 f"{file} is missing; weights are read from safetensors files only"
             )
         with _opened(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118  (not a dict)
+                if name in listing and name not in index:
+                    raise CheckpointError(f"{listing[name]} is also in {file}")
+                if name in listing and file != folder / index[name]:
+                    continue
                 header = tensors.get_slice(name)
                 shape = tuple(header.get_shape())
                 listing[name] = StoredTensor(file, name, shape, header.get_dtype())
+    for name in sorted(index.keys() - listing.keys()):
+        raise CheckpointError(
+            f"{folder / index[name]} lacks the tensor {name}, which {INDEX} lists"
+        )
     return listing
 
 

@@ -1,33 +1,100 @@
 """Building a transformers model whose parameters take no memory yet."""
 
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from riffle8.checkpoints.files import CONFIG, GENERATION_CONFIG, CheckpointError, read_json
+from riffle8.checkpoints.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    CheckpointError,
+    StoredTensor,
+    read_json,
+)
+from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.formats import FLOAT_DTYPES
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModel")
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any:
+    """The configuration of the model called `name`, without its quantization."""
     from transformers import CONFIG_MAPPING
 
-    fields = read_json(folder / CONFIG)
-    kind = fields.get("model_type")
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+    fields = without_quantization(read_json(folder / CONFIG))
+    kind, own_classes = fields.get("model_type"), fields.get("auto_map") or {}
+    if trust_remote_code and "AutoConfig" in own_classes:
+        config_class = _remote_class(own_classes["AutoConfig"], name)
+    elif isinstance(kind, str) and kind.lower() in CONFIG_MAPPING and kind not in CONFIG_MAPPING:
+        config_class = CONFIG_MAPPING[kind.lower()]
+        fields["model_type"] = kind.lower()
+    elif isinstance(kind, str) and kind in CONFIG_MAPPING:
+        config_class = CONFIG_MAPPING[kind]
+    else:
+        hint = "; it brings its own code, which runs only with trust_remote_code"
         raise CheckpointError(
             f"{folder / CONFIG} has the model_type {kind!r}, which transformers does not know"
+            f"{hint if own_classes else ''}"
         )
     try:
-        return CONFIG_MAPPING[kind].from_dict(fields)
+        config = config_class.from_dict(fields if trust_remote_code else _without_kernels(fields))
     except Exception as error:  # each configuration class checks its fields in its own way
         raise CheckpointError(f"{folder / CONFIG} is not valid: {error}") from error
+    config.name_or_path = name
+    return config
 
 
-def model_class(config: Any) -> Any:
+def without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key not in CONFIG_KEYS
+    }
+
+
+def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+    """An attention implementation may name a repository, whose code transformers would run."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if not ("_implementation" in key and "/" in str(value))
+    }
+
+
+def _remote_class(reference: str, name: str) -> Any:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    try:
+        return get_class_from_dynamic_module(reference, name)
+    except (OSError, ImportError, AttributeError) as error:
+        raise CheckpointError(f"{reference} of {name} cannot be imported: {error}") from error
+
+
+def stored_dtype(config: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
+    """The configured float type, or else the commonest among `tensors`."""
+    if config.dtype in FLOAT_DTYPES:
+        return config.dtype
+    dtypes = [each.dtype for each in tensors if each.dtype and each.dtype in FLOAT_DTYPES]
+    return max(set(dtypes), key=dtypes.count, default=torch.float32)
+
+
+def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     import transformers
 
+    own_classes = getattr(config, "auto_map", None) or {}
+    if trust_remote_code:
+        named = [
+            each
+            for each in own_classes.values()
+            if str(each).rpartition(".")[2] in (config.architectures or ())
+        ]
+        named += [own_classes[key] for key in _AUTO_CLASSES if key in own_classes]
+        if named:
+            return _remote_class(named[0], config.name_or_path)
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
@@ -37,7 +104,7 @@ def model_class(config: Any) -> Any:
     raise CheckpointError(f"transformers has no model for the architecture {config.architectures}")
 
 
-def build_skeleton(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+def build_skeleton(folder: Path, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with its parameters on the meta device.
 
     Buffers are real, since those that a checkpoint leaves out exist only as the constructor
@@ -54,7 +121,7 @@ def build_skeleton(folder: Path, config: Any, dtype: torch.dtype) -> Any:
 
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     try:
-        model = model_class(config)._from_config(config, dtype=dtype)
+        model = model_class(config, trust_remote_code)._from_config(config, dtype=dtype)
     finally:
         hook.remove()
     model.tie_weights()

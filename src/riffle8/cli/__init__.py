@@ -1,13 +1,18 @@
 """The `riffle8` command. Results go to standard output, progress to standard error."""
 
+import signal
 import sys
+import warnings
 from typing import Any
 
 import torch
 import typer
 
+from riffle8.cli.convert import convert
+from riffle8.cli.eval import eval_command
 from riffle8.cli.generate import generate
 from riffle8.cli.info import info
+from riffle8.cli.inspect import inspect
 
 app = typer.Typer(
     help="Run PyTorch models with 8-bit weights and activations.",
@@ -17,12 +22,30 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(info)
+app.command()(convert)
+app.command()(inspect)
+app.command("eval")(eval_command)
 
 
 _UsageError: Any = typer.BadParameter.__base__  # typer has no public name for it
 
 
 def main() -> None:
+    # As an exception, so that a half-written checkpoint is removed on the way out.
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _show_warning(message: Warning | str, *origin: Any, **options: Any) -> None:
+    print(f"riffle8: note: {message}", file=sys.stderr)
+
+
+def _run() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="riffle8", standalone_mode=False) or 0)
     except _UsageError as error:

@@ -3,13 +3,45 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from riffle8.checkpoints.contents import read_contents
+from riffle8.checkpoints.files import find_folder
+from riffle8.nn.scheme import Scheme, default_scheme_name
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ModelArgument = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")]
+DeviceOption = Annotated[str | None, typer.Option(help="By default the GPU, if any.")]
+SkipOption = Annotated[
+    list[str] | None, typer.Option(help="A glob of modules to leave in 16 bits. Repeatable.")
+]
+CalibrationOption = Annotated[
+    Path | None, typer.Option(help="A text file, for smoothing and for static scales.")
+]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")
+]
+
+
+def check_calibration(name: str, scheme: Scheme, calibration: Path | None) -> None:
+    if scheme.needs_calibration and calibration is None:
+        raise ValueError(f"{name} needs sample text: pass --calibration FILE")
+    if scheme.inputs is None and calibration is not None:
+        raise ValueError(f"{name} leaves inputs as they are, so it takes no --calibration")
+
+
+def scheme_label(model: str, scheme: str, device: torch.device) -> str:
+    """The scheme's name, or the format of a checkpoint that brings its own."""
+    contents = read_contents(find_folder(model))
+    if contents.description is not None and contents.layers:
+        return f"{contents.description.format} checkpoint"
+    return default_scheme_name(device) if scheme == "auto" else scheme
 
 
 def print_json(result: object) -> None:

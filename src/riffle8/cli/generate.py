@@ -8,43 +8,61 @@ import typer
 from riffle8.checkpoints.files import find_folder
 from riffle8.checkpoints.load import load, resolve_device
 from riffle8.checkpoints.skeleton import read_config
-from riffle8.cli.console import JsonOption, megabytes, print_json, progress_bar, quiet_transformers
-from riffle8.nn.scheme import SCHEMES, default_scheme_name, resolve_scheme
+from riffle8.cli.console import (
+    DeviceOption,
+    JsonOption,
+    ModelArgument,
+    TrustOption,
+    megabytes,
+    print_json,
+    progress_bar,
+    quiet_transformers,
+    scheme_label,
+)
+from riffle8.nn.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.answer import Answer, answer, encode_prompt, load_tokenizer
 
 _DYNAMIC_SCHEMES = ", ".join(name for name, each in SCHEMES.items() if not each.static)
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")],
+    model: ModelArgument,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
     scheme: Annotated[str, typer.Option(help=f"auto, {_DYNAMIC_SCHEMES}.")] = "auto",
-    device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
+    device: DeviceOption = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     compare: Annotated[bool, typer.Option("--compare", help="Also run it unquantized.")] = False,
+    trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Stream a model's answer to a prompt, then report its speed and weight memory."""
     target = resolve_device(device)
     resolve_scheme(scheme, target)
-    scheme = default_scheme_name(target) if scheme == "auto" else scheme
     quiet_transformers()
-    config = read_config(find_folder(model))
-    tokenizer = load_tokenizer(model)
-    inputs = encode_prompt(tokenizer, config, prompt)
+    config = read_config(find_folder(model, weights=False), model, trust_remote_code)
+    tokenizer = load_tokenizer(model, config, trust_remote_code)
+    inputs = encode_prompt(tokenizer, config, prompt, trust_remote_code)
+    name = scheme_label(model, scheme, target)
 
     def run(label: str, skip: tuple[str, ...], stream: bool) -> Answer:
         with progress_bar(f"Loading {model} ({label}) on {target}") as report:
-            loaded = load(model, scheme, device=target, skip=skip, progress=report)
+            loaded = load(
+                model,
+                scheme,
+                device=target,
+                skip=skip,
+                trust_remote_code=trust_remote_code,
+                progress=report,
+            )
         return answer(loaded, tokenizer, inputs, max_new_tokens, stream=stream)
 
-    result = run(scheme, (), stream=not as_json)
+    result = run(name, (), stream=not as_json)
     baseline = run("unquantized", ("*",), stream=False) if compare else None
     if as_json:
-        report = {"model": model, "scheme": scheme, "device": str(target), **asdict(result)}
+        report = {"model": model, "scheme": name, "device": str(target), **asdict(result)}
         print_json(report | ({"baseline": asdict(baseline)} if baseline else {}))
         return
-    print(f"\n{_summary(scheme, result)}")
+    print(f"\n{_summary(name, result)}")
     if baseline is not None:
         print(_summary(baseline.dtype, baseline))
 

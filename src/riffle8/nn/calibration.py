@@ -1,45 +1,74 @@
-"""Finding static input scales by running a model on sample inputs."""
+"""Running a model on sample inputs, to smooth its outliers and find static input scales."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from riffle8.formats import SMALLEST_AMAX, resolve_format
 from riffle8.hardware import uses_fnuz
-from riffle8.nn.layers import WeightGroup
+from riffle8.nn.folds import find_folds
+from riffle8.nn.layers import WeightGroup, first_input
 from riffle8.nn.scheme import Scheme
+from riffle8.nn.smoothing import smooth
 from riffle8.ops.input_rule import InputRule
 
-Calibration = Iterable[Tensor | Mapping[str, object]]
+Sample = Tensor | Mapping[str, object]
+Calibration = Iterable[Sample]
 
 
-def input_ranges(
-    model: nn.Module, groups: Sequence[WeightGroup], calibration: Calibration
-) -> dict[str, tuple[float, float]]:
-    """The lowest and highest input, widened to hold 0, of each weight that the samples reach."""
+@torch.no_grad()
+def calibrate(
+    model: nn.Module, groups: Sequence[WeightGroup], scheme: Scheme, calibration: Calibration
+) -> dict[str, InputRule]:
+    """Smooth `model`. For a static scheme, give the rule of each weight that the samples reach."""
+    if isinstance(calibration, (str, Mapping)):
+        raise TypeError("calibration must hold model inputs; put a single one in a list")
+    device = groups[0].weight.device
+    samples = (_placed(sample, number, device) for number, sample in enumerate(calibration, 1))
+    if (first := next(samples, None)) is None:
+        raise ValueError("calibration holds no samples")
+    with _evaluating(model):
+        extremes = _input_extremes(model, groups, itertools.chain([first], samples))
+        folds = find_folds(model, groups, lambda: _call(model, first))
+    for fold in folds:
+        factors = smooth(fold, extremes[fold.consumers[0].name].amax(0))
+        for group in fold.consumers:
+            extremes[group.name] = extremes[group.name] / factors
+    if not scheme.needs_calibration:
+        return {}
+    ranges = {name: seen.amax(1).tolist() for name, seen in extremes.items()}
+    return {name: _static_rule(scheme, -low, high, device) for name, (low, high) in ranges.items()}
+
+
+def _input_extremes(
+    model: nn.Module, groups: Sequence[WeightGroup], samples: Iterable[Sample]
+) -> dict[str, Tensor]:
+    """`[2, K]` for each weight: how far each of its inputs reaches below zero, and above."""
     extremes: dict[str, Tensor] = {}
     owner = {layer: group.name for group in groups for layer in group.layers}
 
     def observe(layer: nn.Module, args: tuple, kwargs: dict) -> None:
-        x = args[0] if args else next(iter(kwargs.values()))
+        x = first_input(args, kwargs)
         if x.numel():
-            seen = torch.stack((-x.amin(), x.amax())).float().clamp_min(0.0)
+            x = x.reshape(-1, x.shape[-1])
+            seen = torch.stack((-x.amin(0), x.amax(0))).float().clamp_min(0.0)
             extremes[owner[layer]] = torch.maximum(seen, extremes.get(owner[layer], seen))
 
-    hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in owner]
-    try:
-        _run(model, calibration, groups[0].weight.device)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with contextlib.ExitStack() as hooks:
+        for layer in owner:
+            hooks.enter_context(layer.register_forward_pre_hook(observe, with_kwargs=True))
+        for sample in samples:
+            _call(model, sample)
     for name, seen in extremes.items():
         if not seen.isfinite().all():
             raise ValueError(f"calibration gave {name} an input that is not finite")
-    return {name: (-seen[0].item(), seen[1].item()) for name, seen in extremes.items()}
+    return extremes
 
 
-def static_rule(scheme: Scheme, low: float, high: float, device: torch.device) -> InputRule:
+def _static_rule(scheme: Scheme, low: float, high: float, device: torch.device) -> InputRule:
     assert scheme.inputs is not None
     if (limit := scheme.inputs.amax_limit) is not None:
         low, high = max(low, -limit), min(high, limit)
@@ -50,27 +79,30 @@ def static_rule(scheme: Scheme, low: float, high: float, device: torch.device) -
     return InputRule("tensor", scale, zero_point=round(-128 - low / scale), symmetric=False)
 
 
-@torch.no_grad()
-def _run(model: nn.Module, calibration: Calibration, device: torch.device) -> None:
-    def placed(value: object) -> object:
-        return value.to(device) if isinstance(value, Tensor) else value
+def _placed(sample: object, number: int, device: torch.device) -> Sample:
+    if isinstance(sample, Tensor):
+        return sample.to(device)
+    if not isinstance(sample, Mapping):
+        raise TypeError(
+            f"calibration sample {number} must be a tensor or a dict of keyword arguments, "
+            f"got {type(sample).__name__}"
+        )
+    return {
+        name: value.to(device) if isinstance(value, Tensor) else value
+        for name, value in sample.items()
+    }
 
+
+def _call(model: nn.Module, sample: Sample) -> object:
+    return model(sample) if isinstance(sample, Tensor) else model(**sample)
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
-    count = 0
     try:
-        for count, sample in enumerate(calibration, 1):
-            if isinstance(sample, Mapping):
-                model(**{name: placed(value) for name, value in sample.items()})
-            elif isinstance(sample, Tensor):
-                model(placed(sample))
-            else:
-                raise TypeError(
-                    f"calibration sample {count} must be a tensor or a dict of keyword arguments, "
-                    f"got {type(sample).__name__}"
-                )
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
-    if count == 0:
-        raise ValueError("calibration holds no samples")

@@ -27,7 +27,7 @@ class WeightGroup:
 
     def as_matrix(self, weight: Tensor) -> Tensor:
         """A tensor in the shape of these layers' weight as `[N, K]`, or the other way round."""
-        return weight.t() if _is_conv1d(self.layers[0]) else weight
+        return weight.t() if is_conv1d(self.layers[0]) else weight
 
     def install(self, packed: PackedTensor) -> None:
         """Give the layers `packed`, which is `[N, K]`.
@@ -36,18 +36,22 @@ class WeightGroup:
         """
         parameter = as_parameter(self.as_matrix(packed))
         for layer in self.layers:
-            layer.__class__ = TransposedLinear if _is_conv1d(layer) else Linear
+            if _computes_a_plain_product(layer):  # any other meets the weight's own operators
+                layer.__class__ = TransposedLinear if is_conv1d(layer) else Linear
             vars(layer).update(out_features=packed.shape[0], in_features=packed.shape[1])
+            layer.register_parameter("weight", parameter)
+
+    def install_floats(self, matrix: Tensor) -> None:
+        """Give the layers, which stay as they are, the plain weight `matrix` `[N, K]`."""
+        parameter = nn.Parameter(self.as_matrix(matrix).contiguous())
+        for layer in self.layers:
             layer.register_parameter("weight", parameter)
 
 
 def find_weights(model: nn.Module, skip: Iterable[str], *, head: bool) -> list[WeightGroup]:
     """The weights to convert. One that is tied to anything that stays in 16 bits stays too."""
-    names: dict[nn.Module, list[str]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    heads = output_heads(model)
-    kept = _skipped(names, skip) | _routers(model) | (set() if head else heads)
+    names, heads = _names(model), output_heads(model)
+    kept = skipped_modules(model, skip) | _routers(model) | (set() if head else heads)
 
     holders: dict[int, list[nn.Module]] = defaultdict(list)
     pinned = set()
@@ -61,11 +65,16 @@ def find_weights(model: nn.Module, skip: Iterable[str], *, head: bool) -> list[W
 
     groups = []
     for key, layers in holders.items():
-        if key in pinned or len({_is_conv1d(layer) for layer in layers}) > 1:
+        if key in pinned or len({is_conv1d(layer) for layer in layers}) > 1:
             layers = [layer for layer in layers if layer in heads]  # asked for, so untied
         if layers:
             groups.append(WeightGroup(names[layers[0]][0], tuple(layers)))
     return groups
+
+
+def first_input(args: tuple, kwargs: dict) -> Tensor:
+    """A layer's input, from what a hook is given."""
+    return args[0] if args else next(iter(kwargs.values()))
 
 
 def output_heads(model: nn.Module) -> set[nn.Module]:
@@ -76,24 +85,30 @@ def output_heads(model: nn.Module) -> set[nn.Module]:
 
 def untie_heads(model: nn.Module) -> None:
     """Keep transformers from tying a converted head to the embedding again."""
-    if not any(isinstance(head, Linear) for head in output_heads(model)):
-        return
+    if any(isinstance(head, Linear) for head in output_heads(model)):
+        untie_embeddings(model)
+
+
+def untie_embeddings(model: nn.Module) -> None:
     for module in model.modules():
         config = getattr(module, "config", None)
         if config is not None and getattr(config, "tie_word_embeddings", False):
             config.tie_word_embeddings = False
 
 
-def _is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module) -> bool:
     # By name, so that models from elsewhere do not import transformers.
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
+def _computes_a_plain_product(module: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may compute anything."""
+    return type(module).forward is nn.Linear.forward or is_conv1d(module)
+
+
 def _is_convertible(module: nn.Module) -> bool:
-    """A subclass with a `forward` of its own may compute anything, so it is left alone."""
-    is_linear = type(module).forward is nn.Linear.forward
-    if not (is_linear or _is_conv1d(module)) or hasattr(module, "parametrizations"):
+    if not _computes_a_plain_product(module) or hasattr(module, "parametrizations"):
         return False
     weight = module._parameters.get("weight")
     if weight is None or isinstance(weight, PackedTensor):
@@ -101,7 +116,15 @@ def _is_convertible(module: nn.Module) -> bool:
     return nn.parameter.is_lazy(weight) or (weight.dim() == 2 and weight.numel() > 0)
 
 
-def _skipped(names: dict[nn.Module, list[str]], skip: Iterable[str]) -> set[nn.Module]:
+def _names(model: nn.Module) -> dict[nn.Module, list[str]]:
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return names
+
+
+def skipped_modules(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
+    names = _names(model)
     skipped: set[nn.Module] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not isinstance(pattern, str):

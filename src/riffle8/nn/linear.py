@@ -1,16 +1,22 @@
 """Linear layers with an 8-bit weight."""
 
+import warnings
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from riffle8.formats import dtype_name
+from riffle8.formats import FORMATS, dtype_name
 from riffle8.functional import multiply
+from riffle8.nn.weight_updates import take_stored_weight
 from riffle8.ops.arguments import check_float_dtype, check_tensor
 from riffle8.tensor import PackedTensor, oriented
 
 
 class Linear(nn.Linear):
     """`nn.Linear` with a frozen PackedTensor weight `[N, K]`. `r8.preshuffle` it for speed."""
+
+    smoothed = False  # calibration has scaled its inputs, and its weight the other way
 
     def __init__(self, weight: PackedTensor, bias: Tensor | None = None) -> None:
         if not isinstance(weight, PackedTensor):
@@ -38,6 +44,24 @@ class Linear(nn.Linear):
             return super().forward(input)
         return multiply(input, oriented(weight), self.bias)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key, weight, errors = f"{prefix}weight", self.weight, rest[-1]
+        new = state_dict.get(key)
+        if isinstance(weight, PackedTensor) and isinstance(new, Tensor):
+            if new.dtype in FORMATS:
+                try:
+                    state_dict[key] = take_stored_weight(state_dict, prefix, weight)
+                except ValueError as error:
+                    errors.append(str(error))
+                    return
+            elif self.smoothed and not isinstance(new, PackedTensor) and _is_static(weight):
+                warnings.warn(
+                    "static input scales were calibrated for smoothed weights, and do not fit "
+                    "the float ones that replace them; quantize the new weights with calibration",
+                    stacklevel=1,
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def extra_repr(self) -> str:
         if not isinstance(self.weight, PackedTensor):
             return super().extra_repr()
@@ -53,6 +77,10 @@ class TransposedLinear(Linear):
         if type(weight) is not PackedTensor:
             return torch.nn.functional.linear(input, weight.T, self.bias)
         return multiply(input, oriented(weight, transpose=True), self.bias)
+
+
+def _is_static(weight: PackedTensor) -> bool:
+    return weight.inputs is not None and weight.inputs.scale is not None
 
 
 def as_parameter(tensor: Tensor) -> nn.Parameter:

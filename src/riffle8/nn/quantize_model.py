@@ -8,8 +8,9 @@ from torch import nn
 
 from riffle8.formats import FLOAT_DTYPES
 from riffle8.hardware import default_device
-from riffle8.nn.calibration import Calibration, input_ranges, static_rule
+from riffle8.nn.calibration import Calibration, calibrate
 from riffle8.nn.layers import WeightGroup, find_weights, untie_heads
+from riffle8.nn.save_guard import guard_save_pretrained
 from riffle8.nn.scheme import Scheme, resolve_scheme
 from riffle8.ops.input_rule import InputRule
 
@@ -31,7 +32,8 @@ def quantize_model(
     scheme: a `Scheme`, or the name of one.
     skip: glob patterns of the modules to leave in 16 bits, with everything inside them.
     fuse: allow neighbouring operations to be merged into one kernel.
-    calibration: sample inputs for a static scheme, each a tensor or a dict of keyword arguments.
+    calibration: sample inputs, each a tensor or a dict of keyword arguments. With them, outlying
+        inputs are smoothed into the weights, and a static scheme gets its scales.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -44,12 +46,17 @@ def quantize_model(
         _check_weight(group)
 
     rules: dict[str, InputRule] = {}
-    if scheme.needs_calibration and calibration is not None and groups:
-        rules = _static_rules(model, groups, scheme, calibration)
+    # Smoothing moves error from the inputs into the weights, so exact inputs gain nothing by it.
+    quantizes_inputs = scheme.inputs is not None and scheme.inputs.scale is None
+    if calibration is not None and quantizes_inputs and groups:
+        rules = calibrate(model, groups, scheme, calibration)
+    if scheme.needs_calibration:
+        _warn_of_unseen(groups, rules)
     for group in groups:
         group.install(scheme.pack(group.as_matrix(group.weight.detach()), rules.get(group.name)))
     if scheme.head:
         untie_heads(model)
+    guard_save_pretrained(model)
     return model
 
 
@@ -64,17 +71,9 @@ def _check_weight(group: WeightGroup) -> None:
         )
 
 
-def _static_rules(
-    model: nn.Module, groups: list[WeightGroup], scheme: Scheme, calibration: Calibration
-) -> dict[str, InputRule]:
-    ranges = input_ranges(model, groups, calibration)
-    if unseen := [group.name for group in groups if group.name not in ranges]:
+def _warn_of_unseen(groups: list[WeightGroup], rules: dict[str, InputRule]) -> None:
+    if unseen := [group.name for group in groups if group.name not in rules]:
         warnings.warn(
             f"calibration never called {', '.join(unseen)}; their input scales stay dynamic",
             stacklevel=3,
         )
-    return {
-        group.name: static_rule(scheme, *ranges[group.name], group.weight.device)
-        for group in groups
-        if group.name in ranges
-    }

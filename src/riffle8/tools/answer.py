@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from riffle8.checkpoints.files import CheckpointError
+from riffle8.checkpoints.files import CheckpointError, first_line
 from riffle8.checkpoints.skeleton import model_class
 from riffle8.formats import dtype_name
 from riffle8.nn.generation import generate
@@ -24,19 +24,21 @@ class Answer:
     dtype: str
 
 
-def load_tokenizer(name_or_path: str) -> Any:
+def load_tokenizer(name_or_path: str, config: Any, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name_or_path)
+        return AutoTokenizer.from_pretrained(
+            name_or_path, config=config, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # what is raised depends on the tokenizer's class
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise CheckpointError(f"{name_or_path} has no tokenizer that loads: {cause}") from error
 
 
-def encode_prompt(tokenizer: Any, config: Any, prompt: str) -> Any:
+def encode_prompt(tokenizer: Any, config: Any, prompt: str, trust_remote_code: bool) -> Any:
     """The prompt as model inputs, in the chat template if there is one."""
-    kind = model_class(config)
+    kind = model_class(config, trust_remote_code)
     if not kind.can_generate():
         raise ValueError(f"a {kind.__name__} does not generate text")
     if tokenizer.chat_template:

@@ -1,0 +1,47 @@
+"""The 8-bit checkpoint formats. Each turns its configuration into the same `Description`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from riffle8.checkpoints.files import CONFIG, MODELOPT_CONFIG, CheckpointError, read_json
+from riffle8.checkpoints.formats import compressed_tensors, fbgemm, fp8, modelopt, quark
+from riffle8.checkpoints.formats.description import Description, Fields, section, word
+
+CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is an older spelling
+
+_READERS: dict[str, Callable[[Fields], Description]] = {
+    "compressed_tensors": compressed_tensors.describe,
+    "fp8": fp8.describe,
+    "fbgemm_fp8": fbgemm.describe,
+    "modelopt": modelopt.describe,
+    "quark": quark.describe,
+}
+
+
+def read_description(folder: Path) -> Description | None:
+    """How the checkpoint says that it is quantized; None if it does not."""
+    file = folder / CONFIG
+    try:
+        fields = _quantization_fields(read_json(file))
+        if not fields and (folder / MODELOPT_CONFIG).is_file():
+            file = folder / MODELOPT_CONFIG
+            fields = read_json(file) | {"quant_method": "modelopt"}
+        if not fields:
+            return None
+        method = word(fields, "quant_method", "modelopt" if "quant_algo" in fields else None)
+        if method not in _READERS:
+            raise ValueError(
+                f"quant_method is {fields['quant_method']!r}; the formats that can be read are "
+                "compressed-tensors, fp8, fbgemm_fp8, modelopt and quark"
+            )
+        return _READERS[method](fields)
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{file}: {error}") from error
+
+
+def _quantization_fields(config: Fields) -> Fields:
+    holders = (config, section(config, "text_config"))
+    found = (section(holder, key) for holder in holders for key in CONFIG_KEYS)
+    return next((fields for fields in found if fields), {})

@@ -1,0 +1,12 @@
+"""The native `fp8` format of DeepSeek, Qwen, AutoFP8 and transformers."""
+
+from riffle8.checkpoints.formats.description import Description, Fields, extents, uniform, word
+from riffle8.nn.scheme import Scheme
+
+
+def describe(fields: Fields) -> Description:
+    activations = word(fields, "activation_scheme", "dynamic")
+    if activations not in ("static", "dynamic"):
+        raise ValueError(f"activation_scheme must be static or dynamic, got {activations!r}")
+    block = extents(fields, "weight_block_size") if fields.get("weight_block_size") else "tensor"
+    return uniform("fp8", Scheme("fp8", block, static=activations == "static"))

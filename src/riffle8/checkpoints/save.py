@@ -1,0 +1,128 @@
+"""Saving a model that is in memory."""
+
+import json
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from riffle8.checkpoints.companions import copy_companions
+from riffle8.checkpoints.files import GENERATION_CONFIG, Progress
+from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
+from riffle8.checkpoints.staging import staged_folder
+from riffle8.checkpoints.writer import CheckpointWriter, on_cpu
+from riffle8.formats import dtype_name
+from riffle8.nn.linear import TransposedLinear
+from riffle8.tensor import PackedTensor
+
+
+def save(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    progress: Progress | None = None,
+) -> None:
+    """Write a transformers model with 8-bit layers as a compressed-tensors checkpoint.
+
+    The folder `path` appears whole or not at all.
+
+    tokenizer: by default, the files of the one that the model was loaded with are copied.
+    overwrite: replace a checkpoint that is already there.
+    shard_bytes: the size at which a new file is begun.
+    progress: called with the steps done and the steps in all.
+    """
+    _check_model(model)
+    if type(shard_bytes) is not int or shard_bytes < 1:
+        raise ValueError(f"shard_bytes must be a positive integer, got {shard_bytes!r}")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
+    with staged_folder(path, overwrite=overwrite) as folder:
+        writer = CheckpointWriter(folder, shard_bytes)
+        tensors = _tensors_on_disk(model)
+        for done, (name, entry) in enumerate(tensors.items(), 1):
+            if isinstance(entry, str):
+                layer: Any = model.get_submodule(entry)
+                transposed = isinstance(layer, TransposedLinear)
+                weight = layer.weight.t() if transposed else layer.weight
+                writer.add_layer(name.removesuffix(".weight"), entry, weight, transposed=transposed)
+            else:
+                is_shuffled = isinstance(entry, PackedTensor)  # in 16 bits
+                values = entry.dequantize(entry.dtype) if is_shuffled else entry  # type: ignore[call-arg]
+                writer.add_tensor(name, on_cpu(values))
+            if progress is not None:
+                progress(done, len(tensors))
+        _write_companions(model, tokenizer, folder)
+        writer.finish(_config_fields(model), linear_layer_names(model))
+
+
+def linear_layer_names(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+
+
+def _is_8_bit(tensor: Tensor) -> bool:
+    return isinstance(tensor, PackedTensor) and tensor.scale is not None
+
+
+def _check_model(model: Any) -> None:
+    from transformers import PreTrainedModel
+
+    if isinstance(model, nn.Module) and any(hasattr(m, "base_layer") for m in model.modules()):
+        raise ValueError(
+            "the model holds a peft adapter; write that with save_pretrained, and the model "
+            "itself after unloading it"
+        )
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"model must be a transformers model, got {type(model).__name__}; for any other, "
+            "use torch.save(model.state_dict(), path)"
+        )
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        if tensor.is_meta:
+            raise ValueError(f"{name} holds no values")
+        if _is_8_bit(tensor) and not (name.endswith(".weight") and tensor.dim() == 2):
+            raise ValueError(f"{name} is 8-bit, but is not the weight of a linear layer")
+    if not any(_is_8_bit(tensor) for tensor in state.values()):
+        raise ValueError("the model has no 8-bit layers; call r8.quantize_model(model) first")
+
+
+def _tensors_on_disk(model: Any) -> dict[str, Tensor | str]:
+    """Under the names that other readers know. An 8-bit weight is given as its module's name."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = model.state_dict(keep_vars=True)
+    for name, source in model.all_tied_weights_keys.items():
+        if name != source and name in state and state[name] is state.get(source):
+            del state[name]
+
+    # transformers may merge or split tensors on the way, which codes must not go through.
+    stand_ins = {
+        name: torch.zeros((), device=tensor.device).expand(tensor.shape)
+        for name, tensor in state.items()
+        if _is_8_bit(tensor)
+    }
+    layers = {id(tensor): name.removesuffix(".weight") for name, tensor in stand_ins.items()}
+    with torch.no_grad():
+        reverted = revert_weight_conversion(model, state | stand_ins)
+    if not layers.keys() <= {id(tensor) for tensor in reverted.values()}:
+        reverted = state | stand_ins
+    return {name: layers.get(id(tensor), tensor) for name, tensor in reverted.items()}
+
+
+def _write_companions(model: Any, tokenizer: Any, folder: Any) -> None:
+    if model.name_or_path:
+        has_code = bool(getattr(model.config, "auto_map", None))
+        copy_companions(model.name_or_path, folder, tokenizer=tokenizer is None, code=has_code)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+
+
+def _config_fields(model: Any) -> dict[str, Any]:
+    fields = json.loads(model.config.to_json_string())
+    return fields | {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}

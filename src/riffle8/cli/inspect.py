@@ -1,0 +1,28 @@
+"""`riffle8 inspect`."""
+
+from dataclasses import asdict
+
+from riffle8.checkpoints.summary import summarize
+from riffle8.cli.console import JsonOption, ModelArgument, megabytes, print_json
+
+
+def inspect(model: ModelArgument, as_json: JsonOption = False) -> None:
+    """Describe a checkpoint's format, schemes and sizes, without loading it."""
+    summary = summarize(model)
+    if as_json:
+        print_json({"model": model, **asdict(summary)})
+        return
+    files = f"{summary.files} file{'s' * (summary.files != 1)}"
+    print(f"architecture  {summary.architecture}")
+    print(f"format        {summary.format or 'not quantized'}")
+    print(f"size          {summary.parameters:,} parameters, ", end="")
+    print(f"{megabytes(summary.tensor_bytes)} in {files}")
+    for scheme in summary.schemes:
+        print(
+            f"{scheme.codes:<13} {scheme.parameters:,} parameters in {len(scheme.layers)} layers; "
+            f"scales {scheme.weight_scales}; inputs {scheme.inputs}"
+        )
+    for dtype, count in summary.unquantized_parameters.items():
+        print(f"{dtype:<13} {count:,} parameters")
+    if summary.kv_cache_scales:
+        print(f"KV cache      {summary.kv_cache_scales} scales, unused: the cache stays in 16 bits")

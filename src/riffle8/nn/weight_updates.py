@@ -1,0 +1,71 @@
+"""Letting `load_state_dict` take codes and scales as a checkpoint stores them."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from riffle8.blocks import Block, block_grid
+from riffle8.functional import from_codes
+from riffle8.nn.stored_scales import (
+    INPUT_SCALES,
+    WEIGHT_SCALES,
+    fits_grid,
+    weight_scale,
+    widen_scale,
+)
+from riffle8.ops.input_rule import InputRule
+from riffle8.tensor import PackedTensor
+
+
+def take_stored_weight(state: dict[str, Any], prefix: str, current: PackedTensor) -> PackedTensor:
+    """Remove a layer's scales from `state`, and give them to its codes.
+
+    current: the layer's weight, whose orientation the result has.
+    """
+    codes = state[f"{prefix}weight"]
+    name = _first_key(state, prefix, WEIGHT_SCALES)
+    if name is None:
+        raise ValueError(f"{prefix}weight holds 8-bit codes, but there is no {prefix}weight_scale")
+    if codes.shape != current.shape:
+        raise ValueError(
+            f"{prefix}weight has shape {tuple(codes.shape)}, not {tuple(current.shape)}"
+        )
+    zero_point = state.pop(f"{prefix}weight_zero_point", None)
+    if zero_point is not None and zero_point.float().any():
+        raise ValueError(f"{prefix}weight_zero_point is not zero; weights must be symmetric")
+
+    transposed = current._transposed
+    matrix: Any = current.t() if transposed else current
+    codes = codes.t() if transposed else codes
+    block = _block_of(state[name], matrix)
+    scale = weight_scale(name, state.pop(name), codes, block)
+    weight: Any = from_codes(codes.to(current.device), scale, block, dtype=current.dtype)
+    if (rule := current.inputs) is not None and rule.scale is not None:
+        weight = weight.with_inputs(_take_static_rule(state, prefix, rule))
+    return weight.t() if transposed else weight
+
+
+def _first_key(state: dict[str, Any], prefix: str, names: tuple[str, ...]) -> str | None:
+    return next((prefix + name for name in names if prefix + name in state), None)
+
+
+def _block_of(scale: Tensor, matrix: PackedTensor) -> str | Block:
+    """The layer's own block, unless the scales can only be the tensor's or the rows'."""
+    if not fits_grid(scale.shape, block_grid(matrix.shape, matrix.block)):
+        if scale.numel() == 1:
+            return "tensor"
+        if fits_grid(scale.shape, (len(matrix), 1)):
+            return "row"
+    return matrix.block
+
+
+def _take_static_rule(state: dict[str, Any], prefix: str, rule: InputRule) -> InputRule:
+    if (name := _first_key(state, prefix, INPUT_SCALES)) is None:
+        return rule
+    scale: Any = widen_scale(name, state.pop(name))
+    stored = state.pop(f"{prefix}input_zero_point", None)
+    zero_point = 0 if stored is None else int(stored.item())
+    if zero_point and not rule.has_zero_point:
+        raise ValueError(f"{prefix}input_zero_point is {zero_point}, but the layer has none")
+    return replace(rule, scale=scale, zero_point=zero_point if rule.has_zero_point else None)
