@@ -8,7 +8,7 @@ import torch
 
 import riffle8 as r8
 from riffle8.nn.scheme import SCHEMES
-from riffle8.tools.evaluate import evaluate
+from riffle8.tools.evaluate import evaluate, next_token_logits
 from riffle8.tools.text import CALIBRATION_TOKENS, default_text, read_text, token_windows
 
 
@@ -21,10 +21,12 @@ def main() -> None:
     windows = token_windows(name, default_text(), max_tokens=8192)
     prose = read_text(Path(__file__).with_name("prose.txt"))
     samples = token_windows(name, prose, CALIBRATION_TOKENS)
-    reference = r8.load(name, skip=["*"])
+    original = r8.load(name, skip=["*"])
+    with torch.no_grad():
+        expected = [next_token_logits(original, window) for window in windows]
 
     def report(label: str, calibrated: str, model: Any) -> None:
-        result = evaluate(model, reference, windows)
+        result = evaluate(model, expected, windows)
         print(
             f"| {label} | {calibrated} | {result.kl_divergence:.4f} | {result.top1_agreement:.1%} "
             f"| {result.perplexity:.2f} against {result.reference_perplexity:.2f} |",

@@ -7,13 +7,17 @@ from checkpoint_files import logits
 from support import tiny_model
 
 import riffle8 as r8
-from riffle8.tools.evaluate import evaluate
+from riffle8.tools.evaluate import evaluate, next_token_logits
 from riffle8.tools.layer_losses import layer_losses
 from riffle8.tools.text import read_text
 
 
 def windows():
     return [torch.randint(2, 211, (1, length)) for length in (300, 70)]
+
+
+def measure(model, reference, runs):
+    return evaluate(model, (next_token_logits(reference, run) for run in runs), runs)
 
 
 def test_the_figures_are_means_over_all_predicted_tokens(device):
@@ -24,7 +28,7 @@ def test_the_figures_are_means_over_all_predicted_tokens(device):
         for each in (model, reference)
     )
     labels = torch.cat([run[0, 1:] for run in runs])
-    result = evaluate(model, reference, runs)
+    result = measure(model, reference, runs)
     assert result.tokens == 368
     assert result.perplexity == pytest.approx(F.nll_loss(ours, labels).exp().item(), rel=1e-5)
     assert result.reference_perplexity == pytest.approx(
@@ -45,7 +49,7 @@ def test_a_layers_estimate_is_near_the_divergence_that_it_causes(device, family,
     others.remove(name)
     model = r8.quantize_model(copy.deepcopy(reference), "fp8", skip=others)
     [alone] = layer_losses(model, reference, runs)
-    measured = evaluate(model, reference, runs).kl_divergence
+    measured = measure(model, reference, runs).kl_divergence
     assert (alone.name, alone.kl_divergence) == (name, pytest.approx(measured, rel=0.3))
     assert layer_losses(r8.quantize_model(model, "int8"), reference, runs)[0].name == name
 
@@ -54,7 +58,7 @@ def test_smoothing_does_not_count_as_a_loss():
     reference, runs = tiny_model(), windows()
     model = r8.quantize_model(copy.deepcopy(reference), "int8", calibration=runs)
     total = sum(each.kl_divergence for each in layer_losses(model, reference, runs))
-    assert total == pytest.approx(evaluate(model, reference, runs).kl_divergence, rel=0.3)
+    assert total == pytest.approx(measure(model, reference, runs).kl_divergence, rel=0.3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

@@ -21,7 +21,7 @@ from support import E4M3, E4M3_FNUZ, E5M2, relative_error, same_bits, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import riffle8 as r8
-from riffle8.checkpoints import writer
+from riffle8.checkpoints import shards
 from riffle8.checkpoints.convert import convert
 from riffle8.checkpoints.formats.compressed_tensors import FORMAT_VERSION
 from riffle8.checkpoints.save import save
@@ -92,19 +92,24 @@ def test_converting_writes_what_loading_and_saving_would(tmp_path, device, name)
 
 def test_converting_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     tiny_model(dtype=torch.bfloat16, num_hidden_layers=12).save_pretrained(tmp_path / "float")
-    on_cpu, written, held = writer.on_cpu, [], []
+    host_copy, written, held = shards._host_copy, [], []
 
     def watched(tensor):
-        result = on_cpu(tensor)
+        result = host_copy(tensor)
         written.append((weakref.ref(result.untyped_storage()), result.nbytes))
         held.append(sum(size for storage, size in written if storage() is not None))
         return result
 
-    monkeypatch.setattr(writer, "on_cpu", watched)
+    monkeypatch.setattr(shards, "_host_copy", watched)
     convert(str(tmp_path / "float"), tmp_path / "out", shard_bytes=40_000)
-    largest_layer = 128 * 64 + 128 * 4
     assert sum(size for _, size in written) > 400_000
-    assert max(held) <= 40_000 + largest_layer
+    assert max(held) <= 40_000
+
+
+def test_large_tensors_come_back_too(tmp_path, device):
+    model = quantized("fp8", device, intermediate_size=4096, vocab_size=2048, num_hidden_layers=1)
+    save(model, tmp_path)
+    assert_same_model(r8.load(tmp_path, device=device), model)
 
 
 def test_codes_are_written_in_logical_order_and_the_ocp_dialect(tmp_path):

@@ -93,7 +93,7 @@ def convert(
                 writer.add_layer(name.removesuffix(".weight"), alias, weight, transposed=transposed)
                 del values, weight
             else:
-                writer.add_tensor(name, stored.read(_CPU))
+                writer.add_tensor(name, stored.mapped())
             report(done, total)
 
         fields = read_json(contents.folder / CONFIG)

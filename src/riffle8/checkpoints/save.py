@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from riffle8.checkpoints.companions import copy_companions
 from riffle8.checkpoints.files import GENERATION_CONFIG, Progress
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
 from riffle8.checkpoints.staging import staged_folder
-from riffle8.checkpoints.writer import CheckpointWriter, on_cpu
+from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.formats import dtype_name
 from riffle8.nn.linear import TransposedLinear
 from riffle8.tensor import PackedTensor
@@ -49,10 +50,10 @@ def save(
                 transposed = isinstance(layer, TransposedLinear)
                 weight = layer.weight.t() if transposed else layer.weight
                 writer.add_layer(name.removesuffix(".weight"), entry, weight, transposed=transposed)
+            elif isinstance(entry, PackedTensor):  # shuffled, but in 16 bits
+                writer.add_tensor(name, entry.codes.to(entry.dtype))
             else:
-                is_shuffled = isinstance(entry, PackedTensor)  # in 16 bits
-                values = entry.dequantize(entry.dtype) if is_shuffled else entry  # type: ignore[call-arg]
-                writer.add_tensor(name, on_cpu(values))
+                writer.add_tensor(name, entry)
             if progress is not None:
                 progress(done, len(tensors))
         _write_companions(model, tokenizer, folder)
@@ -113,7 +114,7 @@ def _tensors_on_disk(model: Any) -> dict[str, Tensor | str]:
     return {name: layers.get(id(tensor), tensor) for name, tensor in reverted.items()}
 
 
-def _write_companions(model: Any, tokenizer: Any, folder: Any) -> None:
+def _write_companions(model: Any, tokenizer: Any, folder: Path) -> None:
     if model.name_or_path:
         has_code = bool(getattr(model.config, "auto_map", None))
         copy_companions(model.name_or_path, folder, tokenizer=tokenizer is None, code=has_code)

@@ -1,12 +1,15 @@
 """Writing tensors to safetensors files, with one file's worth in memory at a time."""
 
+import mmap
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from riffle8.checkpoints.files import INDEX, WEIGHTS, write_json
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
+_SMALL_BYTES = 1 << 18
 
 
 class ShardWriter:
@@ -17,11 +20,11 @@ class ShardWriter:
         self._shards: dict[Path, list[str]] = {}
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        """They go to the same file, and must be contiguous, on the CPU and share no memory."""
+        """They go to the same file."""
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending and self._pending_bytes + size > self._shard_bytes:
             self._flush()
-        self._pending |= tensors
+        self._pending |= {name: _host_copy(tensor) for name, tensor in tensors.items()}
         self._pending_bytes += size
         self._total_bytes += size
 
@@ -50,3 +53,11 @@ class ShardWriter:
         file.chmod(self._folder.stat().st_mode & 0o666)
         self._shards[file] = list(self._pending)
         self._pending, self._pending_bytes = {}, 0
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    """In pages of its own: between quantizing's temporaries, it would fragment malloc's heap."""
+    if tensor.nbytes < _SMALL_BYTES:
+        return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())

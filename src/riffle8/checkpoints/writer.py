@@ -35,7 +35,6 @@ class CheckpointWriter:
         self._obstacles: dict[str, list[str]] = defaultdict(list)
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
-        """`tensor` is kept, so it must be a contiguous one on the CPU with memory of its own."""
         self._shards.add({name: tensor})
         if name.endswith(".weight") and tensor.dim() == 2:
             self._float_layers.append(name.removesuffix(".weight"))
@@ -56,7 +55,7 @@ class CheckpointWriter:
             parts["input_scale"] = stored.input_scale.view(1)
         if stored.input_zero_point is not None:
             parts["input_zero_point"] = stored.input_zero_point.view(1).to(torch.int8)
-        self._shards.add({f"{name}.{part}": on_cpu(tensor) for part, tensor in parts.items()})
+        self._shards.add({f"{name}.{part}": tensor for part, tensor in parts.items()})
         self._layers[scheme] += dict.fromkeys((name, alias))
         for obstacle in _obstacles(scheme, stored, transposed):
             self._obstacles[obstacle].append(name)
@@ -98,10 +97,6 @@ class CheckpointWriter:
             "kv_cache_scheme": None,
             OWN_KEY: {"format_version": FORMAT_VERSION, "inputs": own_inputs},
         }
-
-
-def on_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _ignore_entry(name: str) -> str:

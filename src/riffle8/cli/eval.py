@@ -26,7 +26,7 @@ from riffle8.cli.console import (
 from riffle8.formats import dtype_name
 from riffle8.nn.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.calibrated import load_calibrated
-from riffle8.tools.evaluate import Accuracy, check_predicts_next_token, evaluate
+from riffle8.tools.evaluate import Accuracy, check_predicts_next_token, evaluate, next_token_logits
 from riffle8.tools.layer_losses import LayerLoss, layer_losses
 from riffle8.tools.text import CALIBRATION_TOKENS, default_text, read_text, token_windows
 
@@ -69,7 +69,8 @@ def eval_command(
     with progress_bar(f"Loading {original_name} (unquantized)") as report:
         original = load(original_name, skip=["*"], progress=report, **options)
     with progress_bar("Comparing their predictions") as report:
-        accuracy = evaluate(quantized, original, windows, report)
+        expected = (next_token_logits(original, window) for window in windows)
+        accuracy = evaluate(quantized, expected, windows, report)
         ranked = layer_losses(quantized, original, windows[:_RANKING_WINDOWS]) if worst else []
 
     if as_json:

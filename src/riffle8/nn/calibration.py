@@ -1,6 +1,7 @@
 """Running a model on sample inputs, to smooth its outliers and find static input scales."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -18,6 +19,8 @@ from riffle8.ops.input_rule import InputRule
 Sample = Tensor | Mapping[str, object]
 Calibration = Iterable[Sample]
 
+_PROBE_TOKENS = 32  # finding the folds takes several runs, and a short text shows the same paths
+
 
 @torch.no_grad()
 def calibrate(
@@ -32,7 +35,9 @@ def calibrate(
         raise ValueError("calibration holds no samples")
     with _evaluating(model):
         extremes = _input_extremes(model, groups, itertools.chain([first], samples))
-        folds = find_folds(model, groups, lambda: _call(model, first))
+        if isinstance(first, Tensor) and getattr(model, "main_input_name", None) == "input_ids":
+            first = first[:1, :_PROBE_TOKENS]
+        folds = find_folds(model, groups, functools.partial(_call, model, first))
     for fold in folds:
         factors = smooth(fold, extremes[fold.consumers[0].name].amax(0))
         for group in fold.consumers:

@@ -1,7 +1,7 @@
 """Measuring how far a quantized language model's predictions are from the original's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,11 +34,15 @@ def check_predicts_next_token(name: str, trust_remote_code: bool) -> None:
 
 @torch.no_grad()
 def evaluate(
-    model: Any, reference: Any, windows: Sequence[Tensor], progress: Progress | None = None
+    model: Any,
+    expected: Iterable[Tensor],
+    windows: Sequence[Tensor],
+    progress: Progress | None = None,
 ) -> Accuracy:
+    """expected: the reference's `next_token_logits` for each window."""
     sums, count = torch.zeros(4, dtype=torch.float64), 0
-    for done, window in enumerate(windows, 1):
-        ours, theirs = next_token_logits(model, window), next_token_logits(reference, window)
+    for done, (window, theirs) in enumerate(zip(windows, expected, strict=True), 1):
+        ours = next_token_logits(model, window)
         if ours.shape != theirs.shape:
             raise ValueError(
                 f"the model has {ours.shape[1]} tokens, but its reference has {theirs.shape[1]}"
