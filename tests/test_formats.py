@@ -20,6 +20,7 @@ from checkpoint_files import (
 )
 from safetensors.torch import load_file
 from support import E4M3, E4M3_FNUZ, relative_error, tiny_model
+from transformers import LlamaForCausalLM
 
 import riffle8 as r8
 from riffle8 import hardware
@@ -348,6 +349,17 @@ def test_a_bad_checkpoint_names_its_fault(tmp_path, damage, message):
     with pytest.raises(r8.CheckpointError, match=message):
         convert(str(folder), tmp_path / "out")
     assert [each.name for each in tmp_path.iterdir()] == [folder.name]
+
+
+def test_layers_that_transformers_passes_over_are_still_converted(tmp_path, monkeypatch):
+    monkeypatch.setattr(LlamaForCausalLM, "_keys_to_ignore_on_load_unexpected", ["mtp"])
+    folder, codes = copy_of("quark-fp8-ptpc", tmp_path), torch.randn(4, 8).to(E4M3)
+    edit_tensors(
+        folder, lambda t: t.update({"mtp.weight": codes, "mtp.weight_scale": torch.ones(4)})
+    )
+    convert(str(folder), tmp_path / "out")
+    assert torch.equal(stored_tensors(tmp_path / "out")["mtp.weight"].float(), codes.float())
+    assert len(packed_layers(r8.load(tmp_path / "out"))) == 14
 
 
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"

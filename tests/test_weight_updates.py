@@ -12,7 +12,7 @@ from checkpoint_files import (
     packed_layers,
     stored_tensors,
 )
-from support import relative_error, tiny_model
+from support import E4M3, E4M3_FNUZ, relative_error, tiny_model
 
 import riffle8 as r8
 from riffle8.checkpoints.save import save
@@ -69,6 +69,20 @@ def test_one_scale_is_spread_over_a_layers_rows_without_requantizing(device):
     assert {key.rpartition(".")[2] for key in report.unexpected_keys} == {"input_scale"}
     expected = stored[f"{Q}.weight"].float() * stored[f"{Q}.weight_scale"]
     assert torch.equal(model.get_submodule(Q).weight.dequantize().cpu(), expected)
+
+
+def test_codes_leave_a_fnuz_layers_input_scale_unless_they_bring_one():
+    rule = r8.InputRule("tensor", scale=0.5)
+    layer = r8.Linear(r8.quantize(torch.ones(4, 8), E4M3_FNUZ, "tensor").with_inputs(rule))
+    rows = torch.tensor([1.0, 2.0, 4.0, 8.0])  # finer than the layer's block, so requantized
+    for scale in (torch.ones(1), rows):
+        state = {"weight": torch.ones(4, 8).to(E4M3), "weight_scale": scale}
+        before = layer.weight.inputs.scale
+        layer.load_state_dict(state)
+        assert layer.weight.inputs.scale == before
+        layer.load_state_dict(state | {"input_scale": scale.max()})
+        assert layer.weight.inputs.scale == 2 * scale.max()
+        assert relative_error(layer.weight.dequantize(), scale[:, None].expand(4, 8)) < 1e-6
 
 
 @pytest.mark.parametrize(

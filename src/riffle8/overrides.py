@@ -179,7 +179,7 @@ def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     values = None
     if isinstance(source, PackedTensor):
         if source.shape == q.shape:
-            values = _exact_values(oriented(source, transpose=q._transposed), target)
+            values = _same_format_values(oriented(source, transpose=q._transposed), target)
         if values is None:
             source = source.dequantize()
     if values is None:
@@ -194,16 +194,21 @@ def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     return q
 
 
-def _exact_values(source: Storage, target: Storage) -> Storage | None:
-    """`source` in the target's dialect, if the target can hold its codes as they are."""
+def _same_format_values(source: Storage, target: Storage) -> Storage | None:
+    """`source` in the target's dialect and block, if it has the target's format.
+
+    Its static input scale comes along, and its codes stay wherever the blocks allow.
+    """
     have, want = FORMATS.get(source.packed.dtype), FORMATS.get(target.packed.dtype)
     if have is None or want is None or have.in_dialect(fnuz=want.is_fnuz) != want:
         return None
-    # Each of the target's blocks must lie within one of the source's, whose scale it then takes.
+    source = source.in_dialect(want)
     extents = list(zip(target.shape, source.block, target.block, strict=True))
     if any(coarse < size and coarse % fine for size, coarse, fine in extents):
-        return None
-    source = source.in_dialect(want)
+        return _quantized_like(source.dequantize(torch.float32), target)._replace(
+            input_scale=source.input_scale, input_zero_point=source.input_zero_point
+        )
+    # Each of the target's blocks lies within one of the source's, and takes that one's scale.
     scale = source.scale
     assert scale is not None
     for axis, (size, coarse, fine) in enumerate(extents):

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from riffle8.checkpoints.companions import copy_companions
-from riffle8.checkpoints.contents import read_contents
+from riffle8.checkpoints.contents import Contents, read_contents
 from riffle8.checkpoints.files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -17,7 +17,7 @@ from riffle8.checkpoints.files import (
     read_json,
     write_json,
 )
-from riffle8.checkpoints.matching import match_tensors
+from riffle8.checkpoints.matching import LayerSource, Match, match_tensors
 from riffle8.checkpoints.save import linear_layer_names
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
 from riffle8.checkpoints.skeleton import build_skeleton, read_config, stored_dtype
@@ -76,14 +76,15 @@ def convert(
         raise ValueError(f"{source} has no linear layer left to convert")
 
     report = progress or (lambda done, total: None)
-    total = len(match.layers) + len(contents.others)
+    layers = match.layers | _layers_outside_the_model(contents, match)
+    total = len(layers) + len(contents.others)
     with staged_folder(target, overwrite=overwrite) as folder:
         writer = CheckpointWriter(folder, shard_bytes)
-        for done, (alias, layer) in enumerate(match.layers.items(), 1):
+        for done, (alias, layer) in enumerate(layers.items(), 1):
             weight = layer.read(_CPU, dtype)
             writer.add_layer(layer.stored.name, alias, weight, transposed=layer.transposed)
             report(done, total)
-        for done, (name, stored) in enumerate(contents.others.items(), len(match.layers) + 1):
+        for done, (name, stored) in enumerate(contents.others.items(), len(layers) + 1):
             if name in to_quantize:
                 alias = to_quantize[name]
                 transposed = is_conv1d(model.get_submodule(alias))
@@ -101,3 +102,13 @@ def convert(
         if (contents.folder / GENERATION_CONFIG).is_file():
             write_json(folder / GENERATION_CONFIG, read_json(contents.folder / GENERATION_CONFIG))
         writer.finish(fields | {"model_type": config.model_type}, linear_layer_names(model))
+
+
+def _layers_outside_the_model(contents: Contents, match: Match) -> dict[str, LayerSource]:
+    """transformers passes over some, such as those for speculation, but a server may use them."""
+    matched = {source.stored.name for source in match.layers.values()}
+    return {
+        name: LayerSource(layer, layer.scheme(contents.description), transposed=False)
+        for name, layer in contents.layers.items()
+        if name not in matched and contents.description is not None
+    }

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from riffle8.blocks import Block, block_grid
+from riffle8.formats import FORMATS, Format
 from riffle8.functional import from_codes
 from riffle8.nn.stored_scales import (
     INPUT_SCALES,
@@ -41,9 +42,16 @@ def take_stored_weight(state: dict[str, Any], prefix: str, current: PackedTensor
     block = _block_of(state[name], matrix)
     scale = weight_scale(name, state.pop(name), codes, block)
     weight: Any = from_codes(codes.to(current.device), scale, block, dtype=current.dtype)
-    if (rule := current.inputs) is not None and rule.scale is not None:
-        weight = weight.with_inputs(_take_static_rule(state, prefix, rule))
+    rule, key = current.inputs, _first_key(state, prefix, INPUT_SCALES)
+    is_static = rule is not None and rule.scale is not None
+    # An input scale is for one format. Left in `state`, it is reported as unexpected.
+    if rule and is_static and key and _format(codes) == _format(current.packed):
+        weight = weight.with_inputs(_take_static_rule(state, prefix, key, rule))
     return weight.t() if transposed else weight
+
+
+def _format(codes: Tensor) -> Format:
+    return FORMATS[codes.dtype].in_dialect(fnuz=False)
 
 
 def _first_key(state: dict[str, Any], prefix: str, names: tuple[str, ...]) -> str | None:
@@ -60,9 +68,7 @@ def _block_of(scale: Tensor, matrix: PackedTensor) -> str | Block:
     return matrix.block
 
 
-def _take_static_rule(state: dict[str, Any], prefix: str, rule: InputRule) -> InputRule:
-    if (name := _first_key(state, prefix, INPUT_SCALES)) is None:
-        return rule
+def _take_static_rule(state: dict[str, Any], prefix: str, name: str, rule: InputRule) -> InputRule:
     scale: Any = widen_scale(name, state.pop(name))
     stored = state.pop(f"{prefix}input_zero_point", None)
     zero_point = 0 if stored is None else int(stored.item())
