@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from riffle8.blocks import block_grid
 from riffle8.formats import FLOAT_DTYPES, FORMATS, HALF_DTYPES
 from riffle8.functional import multiply
 from riffle8.ops.quantize import quantize
@@ -180,7 +179,7 @@ def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     values = None
     if isinstance(source, PackedTensor):
         if source.shape == q.shape:
-            values = _exact_values(oriented(source, transpose=q._transposed), target)
+            values = _same_format_values(oriented(source, transpose=q._transposed), target)
         if values is None:
             source = source.dequantize()
     if values is None:
@@ -195,16 +194,28 @@ def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     return q
 
 
-def _exact_values(source: Storage, target: Storage) -> Storage | None:
-    """`source` in the target's dialect, if the target can hold its codes as they are."""
+def _same_format_values(source: Storage, target: Storage) -> Storage | None:
+    """`source` in the target's dialect and block, if it has the target's format.
+
+    Its static input scale comes along, and its codes stay wherever the blocks allow.
+    """
     have, want = FORMATS.get(source.packed.dtype), FORMATS.get(target.packed.dtype)
     if have is None or want is None or have.in_dialect(fnuz=want.is_fnuz) != want:
         return None
-    grids = (block_grid(target.shape, each.block) for each in (source, target))
-    extents = zip(source.block, target.block, *grids, strict=True)
-    if any(a != b and max(a_count, b_count) > 1 for a, b, a_count, b_count in extents):
-        return None
-    return source.in_dialect(want)
+    source = source.in_dialect(want)
+    extents = list(zip(target.shape, source.block, target.block, strict=True))
+    if any(coarse < size and coarse % fine for size, coarse, fine in extents):
+        return _quantized_like(source.dequantize(torch.float32), target)._replace(
+            input_scale=source.input_scale, input_zero_point=source.input_zero_point
+        )
+    # Each of the target's blocks lies within one of the source's, and takes that one's scale.
+    scale = source.scale
+    assert scale is not None
+    for axis, (size, coarse, fine) in enumerate(extents):
+        if coarse != fine:
+            owner = torch.arange(0, size, fine, device=scale.device) // coarse
+            scale = scale.index_select(axis, owner)
+    return source._replace(spec=source.spec._replace(block=target.block), scale=scale)
 
 
 def _quantized_like(values: Tensor, target: Storage) -> Storage:
@@ -234,7 +245,7 @@ def _set_data(q: Tensor, value: Tensor) -> None:
 def _memory(q: PackedTensor) -> int:
     raise TypeError(
         "a PackedTensor has no memory of the type that it stands for; read .packed and .scale, "
-        "or .dequantize()"
+        "or .dequantize(), and write a model with r8.save"
     )
 
 
