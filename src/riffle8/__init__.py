@@ -3,6 +3,7 @@
 from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTensor's operators)
 from riffle8.checkpoints.files import CheckpointError
 from riffle8.checkpoints.load import load
+from riffle8.checkpoints.save import save
 from riffle8.functional import (
     add_rmsnorm_quantize,
     compute_scale,
@@ -42,6 +43,7 @@ __all__ = [
     "preshuffle",
     "quantize",
     "quantize_model",
+    "save",
     "silu_mul_quantize",
     "to_dialect",
     "use_backend",

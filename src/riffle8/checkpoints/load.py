@@ -15,6 +15,7 @@ from riffle8.checkpoints.matching import LayerSource, Match, check_complete, mat
 from riffle8.checkpoints.skeleton import build_skeleton, read_config, stored_dtype
 from riffle8.functional import preshuffle
 from riffle8.hardware import default_device
+from riffle8.nn.fusion import fuse_model
 from riffle8.nn.layers import WeightGroup, find_weights, skipped_modules, untie_heads
 from riffle8.nn.save_guard import guard_save_pretrained
 from riffle8.nn.scheme import Scheme, resolve_scheme
@@ -63,6 +64,8 @@ def load(
         model, match = _load_with_transformers(model, contents, match, dtype), Match(match.layers)
     _fill(model, match, resolved, skip, target, progress or (lambda done, total: None))
     untie_heads(model)
+    if fuse:
+        fuse_model(model)
     guard_save_pretrained(model)
     return model
 

@@ -9,6 +9,7 @@ from torch import nn
 from riffle8.formats import FLOAT_DTYPES
 from riffle8.hardware import default_device
 from riffle8.nn.calibration import Calibration, calibrate
+from riffle8.nn.fusion import fuse_model
 from riffle8.nn.layers import WeightGroup, find_weights, untie_heads
 from riffle8.nn.save_guard import guard_save_pretrained
 from riffle8.nn.scheme import Scheme, resolve_scheme
@@ -56,6 +57,8 @@ def quantize_model(
         group.install(scheme.pack(group.as_matrix(group.weight.detach()), rules.get(group.name)))
     if scheme.head:
         untie_heads(model)
+    if fuse:
+        fuse_model(model)
     guard_save_pretrained(model)
     return model
 
