@@ -1,6 +1,7 @@
 """Writing tensors to safetensors files, with one file's worth in memory at a time."""
 
-import mmap
+import ctypes
+import sys
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from riffle8.checkpoints.files import INDEX, WEIGHTS, write_json
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
-_SMALL_BYTES = 1 << 18
+_LARGE_BYTES = 1 << 20
 
 
 class ShardWriter:
@@ -27,6 +28,8 @@ class ShardWriter:
         self._pending |= {name: _host_copy(tensor) for name, tensor in tensors.items()}
         self._pending_bytes += size
         self._total_bytes += size
+        if size > _LARGE_BYTES:
+            _release_free_pages()
 
     def finish(self) -> None:
         self._flush()
@@ -56,8 +59,10 @@ class ShardWriter:
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
-    """In pages of its own: between quantizing's temporaries, it would fragment malloc's heap."""
-    if tensor.nbytes < _SMALL_BYTES:
-        return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _release_free_pages() -> None:
+    """glibc keeps the holes that quantizing's temporaries leave between a shard's tensors."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
