@@ -60,7 +60,7 @@ class FusedLayer(nn.Module):
             _current_state(self)
 
 
-def new_fused_layer(unfused_class: type[nn.Module]) -> nn.Module:
+def new_fused_layer(unfused_class: Any) -> nn.Module:
     """Pickled models name this function, so it keeps its name and module for good."""
     return object.__new__(_fused_class(unfused_class))
 
@@ -76,7 +76,8 @@ def fuse_layer(layer: nn.Module) -> None:
     if not isinstance(layer, FusedLayer):
         if _why_not_fusable(layer):
             return
-        layer.__class__ = _fused_class(type(layer))
+        unfused_class: Any = type(layer)
+        layer.__class__ = _fused_class(unfused_class)
     _current_state(layer)
 
 
@@ -105,9 +106,8 @@ def _current_state(layer: nn.Module) -> _State | None:
     with _planning, counting_versions(), torch.no_grad():
         try:
             plan = Plan(layer)
+            report = "\n".join(plan.report)
         except NotFusableError as reason:
             plan, report = None, f"not fused, because {reason}"
-        else:
-            report = "\n".join(plan.report)
         state = _states[layer] = _State(plan, report, Watch(layer), tuple(parameters_of(layer)))
     return state

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from riffle8.blocks import round_up, spread
+from riffle8.blocks import round_up
 from riffle8.nn.fusion.probe import require
 from riffle8.nn.linear import Linear
 from riffle8.ops.storage import Storage
 from riffle8.tensor import PackedTensor, storage_of
+
+_JOINED = ("packed", "scale", "code_sums")
+_TALLEST_BLOCK = 256  # each part is padded to whole blocks
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,12 @@ def merge(layers: Sequence[Linear]) -> Merged:
     if len(parts) == 1:
         return Merged(parts[0], layers[0].bias, (0,))
     _check_alike(layers, parts)
-    first, (_, k) = parts[0], parts[0].shape
+    first = parts[0]
     # Scales that differ between parts but not within them become runs of row scales.
-    is_by_tensor = any(part.block[0] >= part.shape[0] for part in parts) and first.spec.block in (
-        "tensor",
-        "column",
-    )
-    block_rows = 1 if is_by_tensor else first.block[0]
-    spec = first.spec
-    if is_by_tensor:
-        spec = spec._replace(block="row" if first.block[1] >= k else (1, first.block[1]))
+    spec = first.spec._replace(block="row") if first.spec.block == "tensor" else first.spec
+    block_rows = 1 if spec.block == "row" else first.block[0]
+    is_tall = spec.block == "column" or block_rows > _TALLEST_BLOCK
+    require(not is_tall, "its projections' scales span too many rows to be merged")
 
     step, starts = math.lcm(first.layout.tile_rows, block_rows), [0]
     for part in parts[:-1]:
@@ -52,7 +51,7 @@ def merge(layers: Sequence[Linear]) -> Merged:
     for layer, part, *views in zip(
         layers, parts, packed_views, scale_views, sum_views, strict=True
     ):
-        moved = part._replace(spec=spec, packed=views[0], scale=views[1], code_sums=views[2])
+        moved = part._replace(spec=spec, **dict(zip(_JOINED, views, strict=True)))  # type: ignore[arg-type]
         PackedTensor.__init__(layer.weight, moved, layer.weight.dtype)  # type: ignore[arg-type]
 
     bias = None
@@ -60,7 +59,7 @@ def merge(layers: Sequence[Linear]) -> Merged:
         bias, bias_views = _join([layer.bias.data for layer in layers], starts, 0)
         for layer, view in zip(layers, bias_views, strict=True):
             layer.bias.data = view
-    shape = (starts[-1] + parts[-1].shape[0], k)
+    shape = (starts[-1] + parts[-1].shape[0], first.shape[1])
     weight = first._replace(shape=shape, spec=spec, packed=packed, scale=scale, code_sums=code_sums)
     return Merged(weight, bias, tuple(starts))
 
@@ -80,10 +79,7 @@ def _check_alike(layers: Sequence[Linear], parts: Sequence[Storage]) -> None:
 def _scale_rows(part: Storage, block_rows: int) -> Tensor:
     """The part's scales, with one row of them for every `block_rows` rows of codes."""
     assert part.scale is not None
-    if part.block[0] == block_rows:
-        return part.scale
-    rows = part.shape[0]
-    return spread(part.scale, (rows, part.scale.shape[1]), (part.block[0], 1)).expand(rows, -1)
+    return part.scale if part.block[0] == block_rows else part.scale.expand(part.shape[0], 1)
 
 
 def _join(

@@ -89,7 +89,7 @@ def run(
     passive = {
         name: child
         for name, child in module._modules.items()
-        if type(child) in (nn.Dropout, nn.Identity) and not is_hooked(child)
+        if child is not None and type(child) in (nn.Dropout, nn.Identity) and not is_hooked(child)
     }
     vars(stand_in).update(vars(module), _modules=passive | dict(children), **attributes)
     try:

@@ -153,8 +153,8 @@ def _why_not_capturable(model: Any) -> str | None:
         return f"transformers does not declare {type(model).__name__} fit for a static cache"
     if model.config.is_encoder_decoder:
         return "it has an encoder"
-    if model.config._attn_implementation != "sdpa":
-        return f"its attention is {model.config._attn_implementation}, not sdpa"
+    if model.config._attn_implementation not in ("sdpa", "eager"):
+        return f"it uses {model.config._attn_implementation}"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it is spread over several devices"
     if name := hooked_module(model):
