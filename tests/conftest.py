@@ -1,11 +1,14 @@
+import contextlib
 import os
 
+import core_builds
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import DEVICES, TARGETS
+from support import DEVICES, TARGETS, Target, installed_cores, use_core
 
 import riffle8 as r8
+from riffle8.backends.cpu import core
 
 settings.register_profile(
     "seeded",
@@ -22,10 +25,20 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-isas",
+        action="store_true",
+        help="also test the instruction sets whose few extra instructions this processor lacks",
+    )
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("core") and (reason := core.why_missing()):
+            item.add_marker(pytest.mark.skip(reason=f"the native core {reason}"))
 
 
 def _marked(value, device, name):
@@ -37,13 +50,38 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(
-    params=[_marked(each, each.device, f"{each.backend}@{each.device}") for each in TARGETS]
-)
-def target(request):
-    """Each backend that this machine can run, in force for the test."""
-    with r8.use_backend(request.param.backend):
-        yield request.param
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        targets = list(TARGETS)
+        if metafunc.config.getoption("--emulate-isas"):
+            targets += [Target("cpu", "cpu", each.name) for each in core_builds.emulated_sets()]
+        params = [_marked(each, each.device, str(each)) for each in targets]
+        metafunc.parametrize("target", params, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def cores(request, tmp_path_factory):
+    """The native core for each instruction set that the tests run on, by name."""
+    found = installed_cores()
+    if request.config.getoption("--emulate-isas"):
+        folder = tmp_path_factory.mktemp("emulated")
+        core_builds.build(folder, core_builds.emulated_sets())
+        found |= {each.isa: each for each in core_builds.load(folder)}
+    return found
+
+
+@pytest.fixture
+def target(request, cores):
+    """Each backend that this machine can run, in force for the test.
+
+    The CPU's comes once for each instruction set, and once without the native core.
+    """
+    target = request.param
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(r8.use_backend(target.backend))
+        if target.backend == "cpu":
+            stack.enter_context(use_core(cores[target.isa] if target.isa else "is set aside"))
+        yield target
 
 
 @pytest.fixture(params=[_marked(each, each, each) for each in DEVICES])

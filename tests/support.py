@@ -1,7 +1,11 @@
 """What the tests share: the backends to run on, and answers worked out without riffle8."""
 
+import contextlib
 import re
+import sys
 from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +13,7 @@ import torch
 
 import riffle8 as r8
 from riffle8.backends import BACKENDS
+from riffle8.backends.cpu import core
 from riffle8.hardware import capabilities_of
 
 E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -17,7 +22,7 @@ FP8 = (E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ)
 FORMATS = (*FP8, torch.int8)
 QMAX = {E4M3: 448, E4M3_FNUZ: 224, E5M2: 57344, E5M2_FNUZ: 28672, torch.int8: 127}
 LARGEST = {**QMAX, E4M3_FNUZ: 240, E5M2_FNUZ: 57344}
-LAYOUTS = ("plain", "mfma16", "mfma32", "hopper")
+LAYOUTS = ("plain", "mfma16", "mfma32", "hopper", "cpu")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -26,14 +31,47 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 class Target:
     backend: str
     device: str
+    isa: str | None = None  # of the native core
+
+    def __str__(self):
+        return f"{self.backend}@{self.device}" + (f"-{self.isa}" if self.isa else "")
+
+
+def installed_cores():
+    """Each instruction set of the native core that this processor can run."""
+    return (
+        {each.isa: each for each in core.load_cores(Path(core.__file__).parent)}
+        if core.active()
+        else {}
+    )
+
+
+@contextlib.contextmanager
+def use_core(chosen):
+    """Run on one `Core` or, given a reason, as if there were none."""
+
+    def forget_plans():
+        for name, module in list(sys.modules.items()):
+            if name.startswith("riffle8.ops."):
+                for each in vars(module).values():
+                    if hasattr(each, "cache_clear"):
+                        each.cache_clear()
+
+    with mock.patch.object(core, "_installed", return_value=chosen):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
 
 
 # A backend that fits the hardware but cannot be imported stays in the list, and fails its tests.
 TARGETS = [
-    Target(backend.name, device)
+    Target(backend.name, device, isa)
     for device in DEVICES
     for backend in BACKENDS.values()
     if backend.runs_on(capabilities_of(torch.device(device)))
+    for isa in (None, *(installed_cores() if backend.name == "cpu" else ()))
 ]
 
 

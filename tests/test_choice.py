@@ -45,9 +45,9 @@ def test_a_kernel_that_fails_to_build_gives_way_visibly(monkeypatch, request):
         raise RuntimeError("no compiler")
 
     request.addfinalizer(plan_linear.cache_clear)
+    x, w = r8.quantize(torch.randn(3, 21)), packed_weight(23, 21)
     for kernel in BACKENDS["cpu"].kernels:
         monkeypatch.setattr(kernel, "prepare", fail)
-    x, w = r8.quantize(torch.randn(3, 21)), packed_weight(23, 21)
     with pytest.warns(UserWarning, match="could not build cpu"):
         assert_product(r8.linear(x, w), x, w)
     assert "could not be built (RuntimeError: no compiler)" in r8.explain(x, w)

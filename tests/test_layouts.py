@@ -26,6 +26,7 @@ def test_unshuffle_restores_every_byte(name, shape, dtype):
         ("mfma32", torch.int8, (16, 512, 256, 2326)),
         ("mfma16", torch.bfloat16, (8, 256, 2048, 3086)),
         ("hopper", torch.int8, (128, 16, 2048, 2246)),
+        ("cpu", torch.int8, (4, 512, 64, 2246)),
         ("plain", torch.int8, (128, 16, 2048, 2246)),
     ],
 )

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ from support import (
 )
 
 import riffle8 as r8
-from riffle8.backends.cpu import linear as cpu_linear
+from riffle8.backends.cpu import linear_torch
 from riffle8.ops.linear_plan import plan_linear
 
 fp8_and_int8 = pytest.mark.parametrize("dtype", ["fp8", "int8"])
@@ -37,8 +38,16 @@ def operands(target, m, n, k, dtype="fp8", x_block="row", w_block="row", layout=
     return r8.quantize(x.bfloat16(), dtype, x_block), w
 
 
-def assert_runs_on(backend, x, w, *args, **options):
-    assert kernels(x, w, *args, **options)[-1].startswith(f"{backend}.")
+def assert_runs_on(target, x, w, *args, **options):
+    assert kernels(x, w, *args, **options)[-1].startswith(f"{target.backend}.")
+    assert_native(target, x, w, *args, **options)
+
+
+def assert_native(target, x, w, *args, **options):
+    """If the target is an instruction set of the native core, that runs every step."""
+    if target.isa:
+        steps = re.findall(r"^  runs (.*)", r8.explain(x, w, *args, **options), re.MULTILINE)
+        assert {step.partition(" with ")[2] for step in steps} == {target.isa}
 
 
 @fp8_and_int8
@@ -57,7 +66,7 @@ def test_row_scales_at_awkward_sizes(target, dtype, n, k, row_counts):
     bias = torch.randn(n, device=target.device)
     for m in row_counts:
         x, w = operands(target, m, n, k, dtype)
-        assert_runs_on(target.backend, x, w, bias, out_dtype=F32)
+        assert_runs_on(target, x, w, bias, out_dtype=F32)
         assert_product(r8.linear(x, w, bias, out_dtype=F32), x, w, bias)
 
 
@@ -72,7 +81,7 @@ def test_a_float_input_is_quantized_on_the_way_in(target, dtype, float_dtype):
         x = torch.randn(shape, device=target.device, dtype=float_dtype)
         y = r8.linear(x, w, bias)
         assert (y.dtype, y.shape) == (float_dtype, (*shape[:-1], 136))
-        assert_runs_on(target.backend, x, w, bias)
+        assert_runs_on(target, x, w, bias)
         assert_product(y, r8.quantize(x, dtype), w, bias)
 
 
@@ -98,6 +107,7 @@ def test_any_shape_block_and_layout(target, dtype, data):
 def test_tensor_and_block_scales_run_on_a_kernel(target, dtype, m, x_block, w_block):
     x, w = operands(target, m, 200, 448, dtype, x_block, w_block)
     assert ("reference.linear" in kernels(x, w, out_dtype=F32)) == (target.backend == "reference")
+    assert_native(target, x, w, out_dtype=F32)
     assert_product(r8.linear(x, w, out_dtype=F32), x, w)
 
 
@@ -116,7 +126,8 @@ def test_formats_and_dialects_mix(target, m, x_dtype, w_dtype):
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_every_weight_code_has_its_value(target, dtype):
     codes = torch.arange(256, dtype=torch.uint8, device=target.device).view(dtype).view(256, 1)
-    w = r8.to_dialect(r8.preshuffle(r8.from_codes(codes, 1.0, "tensor"), "hopper"), dtype)
+    layout = "cpu" if target.isa else "hopper"
+    w = r8.to_dialect(r8.preshuffle(r8.from_codes(codes, 1.0, "tensor"), layout), dtype)
     one = torch.ones(1, 1, device=target.device)
     assert_equal(r8.linear(one, w.with_inputs(None)), codes.float().T)
     assert_equal(r8.linear(r8.quantize(one, dtype, "tensor", scale=1.0), w), codes.float().T)
@@ -169,9 +180,9 @@ def test_int8_is_exact_when_onednn_is_held_to_avx2():
 
 def test_the_int_mm_kernel_also_on_a_processor_that_would_not_choose_it(monkeypatch, request):
     request.addfinalizer(plan_linear.cache_clear)
-    monkeypatch.setattr(cpu_linear, "int_mm_is_fast_and_exact", lambda: True)
+    monkeypatch.setattr(linear_torch, "int_mm_is_fast_and_exact", lambda: True)
     x = r8.quantize(torch.randn(7, 77), "int8")
-    w, bias = packed_weight(19, 77, dtype="int8"), torch.randn(19)
+    w, bias = packed_weight(19, 77, dtype="int8", layout="plain"), torch.randn(19)
     assert kernels(x, w, bias) == ["cpu.linear_int_mm"]
     assert_product(r8.linear(x, w, bias), x, w, bias)
 
@@ -241,6 +252,7 @@ def test_weight_only(target, dtype, block, float_dtype):
         assert ("reference.linear" in kernels(x, w, out_dtype=F32)) == (
             target.backend == "reference"
         )
+        assert_native(target, x, w, out_dtype=F32)
         assert relative_error(r8.linear(x, w, out_dtype=F32), x.double() @ exact_values(w).T) < 1e-5
 
 
@@ -282,6 +294,8 @@ def test_a_static_scale_saturates_as_checkpoints_do(target, dtype, zero_point, e
     w = r8.quantize(torch.eye(3, device=target.device), dtype, "tensor", scale=1.0)
     w = r8.to_dialect(r8.preshuffle(w), dtype).with_inputs(r8.InputRule("tensor", 0.5, zero_point))
     x = torch.tensor([[-1e4, 1e4, 1.5]] * 2, device=target.device)
+    if dtype != E4M3_FNUZ:
+        assert_native(target, x, w)
     assert r8.linear(x, w).tolist() == [expected] * 2
 
 

@@ -43,7 +43,7 @@ class Capabilities:
 ARCHITECTURES = {
     each.arch: each
     for each in (
-        Capabilities("cpu", "cpu"),
+        Capabilities("cpu", "cpu", layout="cpu"),
         Capabilities("sm_80", "nvidia", shared_memory=163 * _KIB, processors=108),
         Capabilities("sm_86", "nvidia", shared_memory=99 * _KIB, processors=82),
         Capabilities("sm_89", "nvidia", _OCP, shared_memory=99 * _KIB, processors=128),

@@ -67,8 +67,10 @@ MFMA16 = Layout("mfma16", 16, 16, 64)
 MFMA32 = Layout("mfma32", 32, 16, 32)
 # 128 bytes is one swizzled row of a wgmma operand, and a tile is one contiguous TMA copy.
 HOPPER = Layout("hopper", 128, 128, 128)
+# A 32-bit lane sums 4 bytes of one row. Every instruction set reads this one order.
+CPU = Layout("cpu", 32, 4, 4)
 
-LAYOUTS = {each.name: each for each in (PLAIN, MFMA16, MFMA32, HOPPER)}
+LAYOUTS = {each.name: each for each in (PLAIN, MFMA16, MFMA32, HOPPER, CPU)}
 
 
 def layout_named(name: object) -> Layout:

@@ -19,3 +19,5 @@ def info(as_json: JsonOption = False) -> None:
         print(f"  default scheme  {device['scheme']}, in the {device['layout']} layout")
         for name, reason in device["backends"].items():
             print(f"  {name:<16}{'ready' if reason is None else f'unavailable: {reason}'}")
+    core = machine["native_core"]  # the CPU is the last device
+    print(f"  native core     {core['missing'] or '{isa}, threads: {threads}'.format(**core)}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from riffle8.backends.cpu import core
 from riffle8.blocks import Block, check_block
 from riffle8.formats import resolve_format
 from riffle8.functional import preshuffle, quantize
@@ -66,7 +67,10 @@ SCHEMES = {
 
 
 def default_scheme_name(device: torch.device) -> str:
-    return "fp8" if capabilities_of(device).fp8 is not None else "int8"
+    hardware = capabilities_of(device)
+    if hardware.vendor == "cpu" and core.active() is not None:
+        return "int8-group"
+    return "fp8" if hardware.fp8 is not None else "int8"
 
 
 def resolve_scheme(scheme: Scheme | str, device: torch.device) -> Scheme:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from riffle8.backends.cpu import core
 from riffle8.backends.reference import dialect
 from riffle8.backends.reference.quantize import dequantize
 from riffle8.blocks import Block, resolve_block
 from riffle8.formats import FORMATS, Format, dtype_name
-from riffle8.hardware import capabilities_of
+from riffle8.hardware import Capabilities, capabilities_of
 from riffle8.layouts import LAYOUTS, PLAIN, Layout
 from riffle8.ops.input_rule import InputRule
 
@@ -153,7 +154,7 @@ class Storage(NamedTuple):
             layout = PLAIN
             if self.scale is not None:
                 hardware = capabilities_of(self.packed.device)
-                layout = LAYOUTS[hardware.layout]
+                layout = best_layout(hardware)
                 source = source.in_dialect(
                     FORMATS[self.packed.dtype].in_dialect(fnuz=hardware.fnuz)
                 )
@@ -184,6 +185,12 @@ class Storage(NamedTuple):
             for name in ("input_scale", "input_zero_point"):
                 if (number := getattr(self, name)) is not None:
                     number.copy_(getattr(source, name))
+
+
+def best_layout(hardware: Capabilities) -> Layout:
+    if hardware.vendor == "cpu" and core.active() is None:
+        return PLAIN  # torch's own kernels would unshuffle any other on every call
+    return LAYOUTS[hardware.layout]
 
 
 def plain_storage(codes: Tensor, scale: Tensor | None, block: str | Block) -> Storage:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from riffle8.backends import BACKENDS
+from riffle8.backends.cpu import core
 from riffle8.formats import dtype_name
 from riffle8.hardware import capabilities_of
 from riffle8.nn.scheme import default_scheme_name
+from riffle8.ops.storage import best_layout
 
 
 def describe_machine() -> dict[str, Any]:
@@ -19,7 +21,16 @@ def describe_machine() -> dict[str, Any]:
             name: _version(name) for name in ("riffle8", "torch", "triton", "transformers")
         },
         "devices": [_describe(device) for device in (*gpus, torch.device("cpu"))],
+        "native_core": _describe_core(),
     }
+
+
+def _describe_core() -> dict[str, Any]:
+    active = core.active()
+    if active is None:
+        return {"isa": None, "threads": None, "missing": core.why_missing()}
+    threads = torch.get_num_threads() if active.has_threads else 1
+    return {"isa": active.isa, "threads": threads, "missing": None}
 
 
 def _version(package: str) -> str | None:
@@ -39,6 +50,6 @@ def _describe(device: torch.device) -> dict[str, Any]:
         "fp8": hardware.fp8 and dtype_name(hardware.fp8),
         "int8": hardware.int8,
         "scheme": default_scheme_name(device),
-        "layout": hardware.layout,
+        "layout": best_layout(hardware).name,
         "backends": {name: backend.unavailable(hardware) for name, backend in BACKENDS.items()},
     }

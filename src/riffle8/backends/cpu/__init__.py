@@ -1,5 +1,13 @@
-"""Products on a CPU, through torch's own kernels."""
+"""Kernels for a CPU: those of the native core, then products made of torch's own kernels."""
 
-from riffle8.backends.cpu.linear import IntegerLinear, WideningLinear
+from riffle8.backends.cpu.linear import NativeLinear, NativeQuantizeLinear
+from riffle8.backends.cpu.linear_torch import IntegerLinear, WideningLinear
+from riffle8.backends.cpu.quantize import NativeQuantize
 
-KERNELS = (IntegerLinear(), WideningLinear())
+KERNELS = (
+    NativeQuantize(),
+    NativeQuantizeLinear(),
+    NativeLinear(),
+    IntegerLinear(),
+    WideningLinear(),
+)

@@ -1,142 +1,112 @@
-"""Matrix products from torch's CPU kernels. The weight stays 8-bit in memory."""
+"""Matrix products in the native core."""
 
-import functools
+import math
+from ctypes import POINTER, c_int32, c_void_p
 
 import torch
 from torch import Tensor
 
-from riffle8.backends.kernel import LinearLaunch, UntunedKernel
-from riffle8.backends.reference.quantize import spread_over_slab
-from riffle8.blocks import spread
-from riffle8.problem import LinearProblem
+from riffle8.backends.cpu import plans
+from riffle8.backends.cpu.core import Core
+from riffle8.backends.cpu.native import NativeKernel, address, out_of_memory
+from riffle8.backends.cpu.quantize import unsupported_quantizing
+from riffle8.backends.kernel import LinearLaunch
+from riffle8.blocks import block_grid
+from riffle8.formats import FORMATS
+from riffle8.layouts import CPU
+from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
 
-_SLAB_ELEMENTS = 1 << 20  # widened weights should still be in a cache when they are multiplied
-_EXACT_K = 512  # 255 * 128 * 512 < 2**24, so float32 sums this many INT8 products exactly
+_LONGEST_SEGMENT = 1 << 16  # 255 * 128 * 2**16 < 2**31, so its INT8 sum fits, zero point and all
 
 
-class IntegerLinear(UntunedKernel[LinearProblem, LinearLaunch]):
-    """oneDNN's INT8 product, followed by the scales."""
-
-    name = "cpu.linear_int_mm"
+class NativeLinear(NativeKernel[LinearProblem, LinearLaunch]):
+    name = "cpu.linear"
     solves = LinearProblem
 
-    def declines(self, problem: LinearProblem) -> str | None:
-        if not problem.is_integer or problem.scales_vary_along_k or problem.zero_point:
-            return "takes symmetric INT8 with row or tensor scales"
-        if not problem.layout.is_plain:
-            return "reads the plain layout"
-        if problem.may_overflow_int32:
-            return "sums of this length can overflow int32"
-        if min(problem.n, problem.k) == 1:
-            return "torch._int_mm cannot tell the order of a single row or column from its strides"
-        if not int_mm_is_fast_and_exact():
-            return "torch._int_mm is slow, or saturates, without VNNI instructions"
-        return None
+    def unsupported(self, problem: LinearProblem) -> str | None:
+        return _unsupported(problem)
 
-    def prepare(self, problem: LinearProblem, config: None, device: torch.device) -> LinearLaunch:
-        return functools.partial(_integer_linear, problem)
+    def prepare(self, problem: LinearProblem, core: Core, device: torch.device) -> LinearLaunch:
+        return _launcher(problem, None, core)
 
 
-class WideningLinear(UntunedKernel[LinearProblem, LinearLaunch]):
-    """Widens the weight to float32 a slab at a time."""
+class NativeQuantizeLinear(NativeKernel[QuantizeLinearProblem, LinearLaunch]):
+    """Quantizes each row of x as it packs it."""
 
-    name = "cpu.linear_widening"
-    solves = LinearProblem
+    name = "cpu.quantize_linear"
+    solves = QuantizeLinearProblem
 
-    def declines(self, problem: LinearProblem) -> str | None:
-        return None if problem.w_block else "takes 8-bit weights"
+    def unsupported(self, problem: QuantizeLinearProblem) -> str | None:
+        inputs = problem.quantize
+        if inputs.scaling != "computed" or inputs.zero_point or inputs.amax_limit:
+            return "computes symmetric scales, without a limit"
+        return unsupported_quantizing(inputs) or _unsupported(problem.linear)
 
-    def prepare(self, problem: LinearProblem, config: None, device: torch.device) -> LinearLaunch:
-        return functools.partial(_widening_linear, problem)
-
-
-@functools.cache
-def int_mm_is_fast_and_exact() -> bool:
-    if not torch.cpu._is_vnni_supported():
-        return False
-    # The processor may have VNNI while ONEDNN_MAX_CPU_ISA forbids it, so try the worst case.
-    extremes = torch.full((32, 64), 127, dtype=torch.int8, device="cpu")
-    return bool((torch._int_mm(extremes, extremes.T) == 64 * 127 * 127).all())
+    def prepare(
+        self, problem: QuantizeLinearProblem, core: Core, device: torch.device
+    ) -> LinearLaunch:
+        return _launcher(problem.linear, problem.quantize, core)
 
 
-def _integer_linear(
-    problem: LinearProblem,
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor | None,
-    w_sums: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
-    sums = torch._int_mm(x.view(problem.m, problem.k), w.T)
-    _finish(problem, sums.float(), x_scale, w_scale, bias, out)
+def _segment(problem: LinearProblem) -> int:
+    """The length of the runs of K that are summed before they are scaled."""
+    blocks = (problem.x_block, problem.w_block)
+    widths = [block[1] for block in blocks if block and block[1] < problem.k]
+    return math.gcd(*widths) if widths else min(problem.padded_k, _LONGEST_SEGMENT)
 
 
-def _widening_linear(
-    problem: LinearProblem,
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor | None,
-    w_sums: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def _unsupported(problem: LinearProblem) -> str | None:
+    if problem.w_block is None:
+        return "takes 8-bit weights"
+    if problem.layout != CPU or FORMATS[problem.w_dtype].is_fnuz:
+        return "reads the cpu layout and the OCP dialect, which r8.preshuffle(w) gives"
+    segment = _segment(problem)
+    if segment % CPU.tile_bytes or segment > _LONGEST_SEGMENT:
+        return f"takes blocks whose width is a multiple of {CPU.tile_bytes}, to {_LONGEST_SEGMENT}"
+    if problem.zero_point and segment < problem.k:
+        return f"takes a zero point with scales constant along K, to K = {_LONGEST_SEGMENT}"
+    return None
+
+
+def _launcher(problem: LinearProblem, inputs: QuantizeProblem | None, core: Core) -> LinearLaunch:
+    name = "linear_int8" if problem.is_integer else "linear_float"
+    run = core.function(name, POINTER(plans.LinearPlan), *[c_void_p] * 8, c_int32)
+    plan = plans.linear_plan(problem, _segment(problem), inputs)
+
     m, n, k = problem.m, problem.n, problem.k
-    x, w = _widen(x.view(m, k)), problem.layout.unshuffle(w, (n, k))
-    if x_scale is not None and problem.x_block is not None:
-        if x_zero_point is not None:
-            x -= spread(x_zero_point, (m, k), problem.x_block)
-        if problem.x_k_blocks > 1:
-            x *= spread(x_scale, (m, k), problem.x_block)
+    assert problem.w_block is not None
+    x_dtype = problem.x_dtype if inputs is None else inputs.dtype
+    x_scales = 0
+    if problem.x_block is not None and inputs is None:
+        x_scales = math.prod(block_grid((m, k), problem.x_block))
+    w_codes = math.prod(CPU.padded_shape((n, k)))
+    w_scales = math.prod(block_grid((n, k), problem.w_block))
+    bias_dtype, zero_point = plans.bias_dtype(problem), problem.zero_point
 
-    sums = x.new_empty((m, n))
-    step = max(_SLAB_ELEMENTS // k, 1)
-    for start in range(0, n, step):
-        slab = slice(start, min(start + step, n))
-        weights = _widen(w[slab])
-        if w_scale is not None and problem.w_block is not None and problem.w_k_blocks > 1:
-            weights *= spread_over_slab(w_scale, (n, k), problem.w_block, slab)
-        if problem.is_integer and k > _EXACT_K:
-            pieces = zip(x.split(_EXACT_K, 1), weights.split(_EXACT_K, 1), strict=True)
-            sums[:, slab] = sum(_float32_product(*piece).double() for piece in pieces)
-        else:
-            sums[:, slab] = _float32_product(x, weights)
-    _finish(problem, sums, x_scale, w_scale, bias, out)
+    def launch(
+        x: Tensor,
+        x_scale: Tensor | None,
+        x_zero_point: Tensor | None,
+        w: Tensor,
+        w_scale: Tensor | None,
+        w_sums: Tensor | None,
+        bias: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        if bias is not None and bias.dtype is torch.float64:
+            bias = bias.float()
+        if run(
+            plan,
+            address("x", x, x_dtype, m * k),
+            address("x_scale", x_scale, torch.float32, x_scales) if x_scales else None,
+            address("x_zero_point", x_zero_point, torch.int32, x_scales) if zero_point else None,
+            address("w", w, problem.w_dtype, w_codes),
+            address("w_scale", w_scale, torch.float32, w_scales),
+            address("w_sums", w_sums, torch.int32, n) if zero_point else None,
+            None if bias is None else address("bias", bias, bias_dtype, n),
+            address("out", out, problem.out_dtype, m * n),
+            torch.get_num_threads(),
+        ):
+            raise out_of_memory(problem)
 
-
-def _float32_product(x: Tensor, w: Tensor) -> Tensor:
-    return torch.mm(x, w.T, out=x.new_empty((len(x), len(w))))  # autocast leaves out= calls alone
-
-
-def _finish(
-    problem: LinearProblem,
-    sums: Tensor,
-    x_scale: Tensor | None,
-    w_scale: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
-    """Apply the scales that are constant along K, and the bias."""
-    if x_scale is not None and problem.x_block is not None and problem.x_k_blocks == 1:
-        sums *= spread(x_scale, (problem.m, problem.k), problem.x_block)
-    if w_scale is not None and problem.w_block is not None and problem.w_k_blocks == 1:
-        sums *= spread(w_scale, (problem.n, problem.k), problem.w_block).T
-    if bias is not None:
-        sums += bias
-    out.view(sums.shape).copy_(sums)
-
-
-def _widen(codes: Tensor) -> Tensor:
-    """`codes.float()`. torch converts FP8 one element at a time; this is eight times as fast."""
-    if codes.dtype != torch.float8_e4m3fn:
-        return codes.float()
-    signed = codes.view(torch.int8)
-    if signed.max() == 0x7F or codes.view(torch.uint8).max() == 0xFF:
-        return codes.float()  # the shift below would make a number of NaN
-    # Moved under float16's sign, the exponent and mantissa read as the value over 2**8.
-    halves = signed.short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
-    return halves.float().mul_(256.0)
+    return launch

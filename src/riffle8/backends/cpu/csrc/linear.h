@@ -1,0 +1,188 @@
+// What the integer and the float product share: operands, scales, the epilogue and the schedule.
+//
+// The weight is a series of panels of 32 rows, each one contiguous stream of steps. A step holds 4
+// bytes of K for each of the 32, so a 32-bit lane belongs to one output column throughout and
+// nothing is ever summed across a vector. x is packed into tiles of a few rows, in the same order.
+#pragma once
+
+#include "quantize.h"
+
+namespace {
+
+constexpr int kPanel = 32;  // layouts.CPU
+constexpr int kStep = 4;
+constexpr int kStepBytes = kPanel * kStep;
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kPrefetchBytes = 4096;  // the hardware's own prefetcher stops at each page's end
+constexpr int64_t kProductsWorthWaking = 1 << 16;
+
+struct Operands {
+  const void* x;                // [m, k]
+  const float* x_scale;         // null if x is not codes
+  const int32_t* x_zero_point;  // like x_scale, or null
+  const uint8_t* w;
+  const float* w_scale;
+  const int32_t* w_sums;  // [n], with a zero point
+  const void* bias;       // [n], or null
+  void* out;              // [m, n]
+};
+
+// Calls `function.run<R>()` with R = rows, for rows from 1 to Most.
+template <int Most, class Function>
+INLINE void with_rows(int rows, const Function& function) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, function);
+  }
+  function.template run<Most>();
+}
+
+// Into L2, which can wait for more lines at once than L1. The address may lie beyond the weight.
+INLINE void prefetch_weights(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// A panel's part of the weight and of everything that has a value for each output column.
+struct Panel {
+  const uint8_t* codes;
+  int64_t first_column, columns;
+  const float* block_scales;  // [blocks along K][kPanel] if they vary along K, else null
+  alignas(kCacheLine) float scales[kPanel];  // those that do not; else ones
+  alignas(kCacheLine) float bias[kPanel];
+};
+
+class Product {
+ public:
+  bool allocated() const {
+    return x_scales_ && row_floats_ && row_codes_ && row_scales_ && w_scales_;
+  }
+
+  // Packs each tile of x, then multiplies each block of tiles with each panel.
+  template <class Kernel>
+  static Status run(const Kernel& kernel) {
+    if (!kernel.allocated()) return kOutOfMemory;
+    const int64_t tiles = kernel.tiles_, panels = ceil_div(kernel.plan_.n, kPanel);
+    const int64_t blocks = ceil_div(tiles, kernel.most_block_tiles());
+    const int64_t block_tiles = ceil_div(tiles, blocks);
+    if (tiles == 1) kernel.pack(0, 0);  // sooner done than a barrier
+#pragma omp parallel num_threads(kernel.threads_)
+    {
+      const int thread = thread_number();
+      if (tiles > 1) {
+#pragma omp for schedule(guided)
+        for (int64_t tile = 0; tile < tiles; ++tile) kernel.pack(tile, thread);
+      }
+      // Long runs of panels keep the weight streaming, and short last ones even out unequal cores.
+#pragma omp for schedule(guided) collapse(2) nowait
+      for (int64_t block = 0; block < blocks; ++block) {
+        for (int64_t index = 0; index < panels; ++index) {
+          Panel panel;
+          kernel.open_panel(index, thread, panel);
+          kernel.multiply(panel, block * block_tiles, min((block + 1) * block_tiles, tiles),
+                          thread);
+        }
+      }
+    }
+    return kDone;
+  }
+
+ protected:
+  Product(const LinearPlan& plan, const Operands& operands, int most_tile_rows, int threads)
+      : plan_(plan),
+        operands_(operands),
+        threads_(threads_for(plan.m * plan.n * plan.k, kProductsWorthWaking, threads)),
+        steps_(ceil_div(plan.k, kStep)),
+        segment_steps_(plan.segment / kStep),
+        segments_(ceil_div(steps_, segment_steps_)),
+        tiles_(ceil_div(plan.m, most_tile_rows)),
+        tile_rows_(ceil_div(plan.m, tiles_)),
+        x_scales_(tiles_, segments_ * tile_rows_),
+        row_floats_(threads_, padded_row(plan.k)),
+        row_codes_(threads_, steps_ * kStep),
+        row_scales_(threads_, plan.x_blocks.per_row),
+        w_scales_(threads_, plan.w_blocks.per_row * kPanel) {}
+
+  int rows_in(int64_t tile) const { return min<int64_t>(tile_rows_, plan_.m - tile * tile_rows_); }
+
+  // The codes of one row of a tile, padded with zeros to whole steps, in the thread's own buffer.
+  // Its scale in each segment, times `factor`, goes to x_scales_.
+  uint8_t* read_codes(int64_t tile, int row_in_tile, int thread, float factor) const {
+    const int64_t row = tile * tile_rows_ + row_in_tile;
+    const Blocks& blocks = plan_.x_blocks;
+    const void* x = element(operands_.x, plan_.x_type, row * plan_.k);
+    uint8_t* codes = row_codes_[thread];
+    const float* scales = row_scales_[thread];
+    store<uint32_t>(codes + (steps_ - 1) * kStep, 0);
+    if (plan_.quantizer) {
+      widen_row(x, plan_.x_type, plan_.k, row_floats_[thread]);
+      quantize_row(*plan_.quantizer, row_floats_[thread], codes, row_scales_[thread], nullptr,
+                   kNoLimit);
+    } else {
+      memcpy(codes, x, plan_.k);
+      scales = operands_.x_scale + row / blocks.rows * blocks.per_row;
+    }
+    float* packed = x_scales_[tile] + row_in_tile;
+    const int rows = rows_in(tile);
+    for (int64_t segment = 0, end = blocks.columns; segment < segments_; ++segment) {
+      if (segment * plan_.segment >= end) ++scales, end += blocks.columns;
+      packed[segment * rows] = *scales * factor;
+    }
+    return codes;
+  }
+
+  // The scales of a panel's columns in one segment, or null if they wait for the epilogue.
+  const float* segment_scales(const Panel& panel, int64_t segment) const {
+    if (!panel.block_scales) return nullptr;
+    return panel.block_scales + segment * plan_.segment / plan_.w_blocks.columns * kPanel;
+  }
+
+  NOINLINE void write_rows(const Panel& panel, int64_t first_row, int64_t rows,
+                           const float* totals) const {
+    const Type type = plan_.out_type;
+    const int64_t columns = panel.columns, stride = plan_.n * size_of(type);
+    char* out = element(operands_.out, type, first_row * plan_.n + panel.first_column);
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      const F32 scale = load<F32>(panel.scales + i), bias = load<F32>(panel.bias + i);
+      for (int64_t row = 0; row < rows; ++row) {
+        const F32 y = multiply_add(load<F32>(totals + row * kPanel + i), scale, bias);
+        store_floats(element(out + row * stride, type, i), type, y, columns - i);
+      }
+    }
+  }
+
+  const LinearPlan& plan_;
+  const Operands& operands_;
+  const int threads_;
+  const int64_t steps_, segment_steps_, segments_, tiles_;
+  const int tile_rows_;  // evened out: 16 rows are two tiles of 8, not one of 12 and one of 4
+  const Arrays<float> x_scales_;  // for each tile, [segment][row]
+  const Arrays<float> row_floats_;
+
+ private:
+  void open_panel(int64_t index, int thread, Panel& panel) const {
+    const int64_t first = index * kPanel, columns = min<int64_t>(kPanel, plan_.n - first);
+    const Blocks& blocks = plan_.w_blocks;
+    panel.codes = operands_.w + index * steps_ * kStepBytes;
+    panel.first_column = first;
+    panel.columns = columns;
+    panel.block_scales = blocks.per_row > 1 ? w_scales_[thread] : nullptr;
+    for (int i = 0; i < kPanel; ++i) panel.scales[i] = 1.0f, panel.bias[i] = 0.0f;
+    if (operands_.bias)
+      widen_row(element(operands_.bias, plan_.bias_type, first), plan_.bias_type, columns,
+                panel.bias);
+    if (blocks.rows == 1 && blocks.per_row == 1)
+      return widen_row(operands_.w_scale + first, kFloat32, columns, panel.scales);
+
+    float* scales = blocks.per_row > 1 ? w_scales_[thread] : panel.scales;
+    const float* source = operands_.w_scale + first / blocks.rows * blocks.per_row;
+    for (int64_t i = 0, next = blocks.rows - first % blocks.rows; i < kPanel; ++i) {
+      if (i == next && i < columns) source += blocks.per_row, next += blocks.rows;
+      for (int64_t block = 0; block < blocks.per_row; ++block)
+        scales[block * kPanel + i] = source[block];
+    }
+  }
+
+  const Arrays<uint8_t> row_codes_;
+  const Arrays<float> row_scales_, w_scales_;
+};
+
+}  // namespace

@@ -1,0 +1,39 @@
+// What Python settles once for a problem. ../plans.py mirrors these structures field by field.
+#pragma once
+
+#include <stdint.h>
+
+namespace {
+
+enum Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kE4m3, kE5m2, kE4m3Fnuz, kE5m2Fnuz };
+
+enum Status : int32_t { kDone, kOutOfMemory, kOutOfRange };
+
+// How one row of floats becomes codes.
+struct Quantizer {
+  int64_t columns;
+  int64_t group;       // columns that share a scale
+  int64_t block_rows;  // rows that share a scale; 1 if it is computed
+  Type format;
+  int32_t mantissa_bits, exponent_bias;
+  int32_t computes_scale;
+  float qmax, lowest, highest;
+};
+
+// The scales of a matrix: one for each block, row-major.
+struct Blocks {
+  int64_t rows, columns;  // of one block
+  int64_t per_row;
+};
+
+struct LinearPlan {
+  int64_t m, n, k;
+  int64_t segment;  // no scale changes within a run of this many columns; a multiple of 4
+  Blocks x_blocks, w_blocks;
+  Type x_type, w_type, bias_type, out_type;
+  const Quantizer* quantizer;  // null unless the call quantizes x itself
+  const float* x_values;       // [256], of each FP8 code of x; null if x is not FP8
+  const uint8_t* w_bfloat16;   // [2][128]: each weight magnitude's low bytes, then its high ones
+};
+
+}  // namespace

@@ -1,0 +1,52 @@
+// What the library is and what this processor can run, in code that any processor can run.
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT const char* riffle8_source_digest() { return RIFFLE8_SOURCE_DIGEST; }
+
+EXPORT int32_t riffle8_has_threads() {
+#ifdef _OPENMP
+  return 1;
+#else
+  return 0;
+#endif
+}
+
+// Whether the processor has a feature, named as in the compiler's -m option, and the operating
+// system saves its registers.
+EXPORT int32_t riffle8_supports(const char* feature) {
+#ifdef __x86_64__
+  enum { kEax, kEbx, kEcx, kEdx };
+  constexpr uint32_t kYmm = 0x06, kZmm = 0xE6;
+  static const struct {
+    const char* name;
+    uint32_t leaf, subleaf, word, bit, saved_state;
+  } features[] = {
+      {"fma", 1, 0, kEcx, 12, kYmm},       {"f16c", 1, 0, kEcx, 29, kYmm},
+      {"avx2", 7, 0, kEbx, 5, kYmm},       {"avxvnni", 7, 1, kEax, 4, kYmm},
+      {"avx512f", 7, 0, kEbx, 16, kZmm},   {"avx512dq", 7, 0, kEbx, 17, kZmm},
+      {"avx512bw", 7, 0, kEbx, 30, kZmm},  {"avx512vl", 7, 0, kEbx, 31, kZmm},
+      {"avx512vbmi", 7, 0, kEcx, 1, kZmm}, {"avx512vnni", 7, 0, kEcx, 11, kZmm},
+      {"avx512bf16", 7, 1, kEax, 5, kZmm},
+  };
+  uint32_t words[4], saved, unused;
+  const auto ask = [&](uint32_t leaf, uint32_t subleaf) {
+    return __get_cpuid_count(leaf, subleaf, &words[kEax], &words[kEbx], &words[kEcx], &words[kEdx]);
+  };
+  if (!ask(1, 0) || !(words[kEcx] & bit_OSXSAVE)) return 0;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+  for (const auto& each : features) {
+    if (strcmp(each.name, feature) != 0) continue;
+    return (saved & each.saved_state) == each.saved_state && ask(each.leaf, each.subleaf) &&
+           (words[each.word] >> each.bit & 1);
+  }
+#endif
+  (void)feature;
+  return 0;
+}

@@ -1,0 +1,112 @@
+"""Problems as the structures of csrc/plans.h."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_float, c_int32, c_int64, c_uint8
+
+import torch
+
+from riffle8.blocks import ceil_div
+from riffle8.formats import FORMATS
+from riffle8.problem import LinearProblem, QuantizeProblem
+
+TYPES = {
+    dtype: number
+    for number, dtype in enumerate(
+        (
+            torch.float32,
+            torch.bfloat16,
+            torch.float16,
+            torch.int8,
+            torch.float8_e4m3fn,
+            torch.float8_e5m2,
+            torch.float8_e4m3fnuz,
+            torch.float8_e5m2fnuz,
+        )
+    )
+}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Quantizer(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "columns group block_rows"),
+        *_fields(c_int32, "format mantissa_bits exponent_bias computes_scale"),
+        *_fields(c_float, "qmax lowest highest"),
+    )
+
+
+class Blocks(ctypes.Structure):
+    _fields_ = _fields(c_int64, "rows columns per_row")
+
+
+class LinearPlan(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "m n k segment"),
+        *_fields(Blocks, "x_blocks w_blocks"),
+        *_fields(c_int32, "x_type w_type bias_type out_type"),
+        ("quantizer", POINTER(Quantizer)),
+        ("x_values", POINTER(c_float)),
+        ("w_bfloat16", POINTER(c_uint8)),
+    )
+
+
+def quantizer(problem: QuantizeProblem) -> Quantizer:
+    format = problem.format
+    return Quantizer(
+        problem.columns,
+        problem.block_columns,
+        problem.block_rows,
+        TYPES[format.dtype],
+        format.mantissa_bits,
+        format.bias,
+        problem.scaling == "computed",
+        format.qmax,
+        *problem.bounds,
+    )
+
+
+def linear_plan(problem: LinearProblem, segment: int, inputs: QuantizeProblem | None) -> LinearPlan:
+    """`inputs` describes the quantizing, if the same call is to do it."""
+    k = problem.k
+    x_blocks, w_blocks = (
+        Blocks(rows, columns, ceil_div(k, columns))
+        for rows, columns in (problem.x_block or (1, k), problem.w_block or (1, k))
+    )
+    x_is_fp8 = problem.x_dtype in FORMATS and not problem.is_integer
+    return LinearPlan(
+        problem.m,
+        problem.n,
+        k,
+        segment,
+        x_blocks,
+        w_blocks,
+        TYPES[problem.x_dtype if inputs is None else inputs.dtype],
+        TYPES[problem.w_dtype],
+        TYPES[bias_dtype(problem)],
+        TYPES[problem.out_dtype],
+        None if inputs is None else ctypes.pointer(quantizer(inputs)),
+        _values(problem.x_dtype) if x_is_fp8 else None,
+        _bfloat16_bytes(problem.w_dtype),
+    )
+
+
+def bias_dtype(problem: LinearProblem) -> torch.dtype:
+    """The type in which the core reads the bias."""
+    dtype = problem.bias_dtype
+    return dtype if dtype is not None and dtype in TYPES else torch.float32
+
+
+@functools.cache
+def _values(dtype: torch.dtype) -> "ctypes.Array[c_float]":
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype)
+    return (c_float * 256)(*codes.float().tolist())
+
+
+@functools.cache
+def _bfloat16_bytes(dtype: torch.dtype) -> "ctypes.Array[c_uint8]":
+    magnitudes = torch.arange(128, dtype=torch.uint8, device="cpu").view(dtype).bfloat16()
+    return (c_uint8 * 256)(*magnitudes.view(torch.uint8).view(128, 2).T.flatten().tolist())

@@ -1,0 +1,35 @@
+"""Other builds of the native core: with sanitizers, and for instructions that are not here."""
+
+import ctypes
+from pathlib import Path
+
+from support import installed_cores
+
+from riffle8.backends.cpu.build import INSTRUCTION_SETS, LIBRARY, compile_library
+from riffle8.backends.cpu.core import Core
+
+_EMULATED = ("avxvnni", "avx512vnni", "avx512bf16", "avx512vbmi")  # see core_for_tests.h
+
+
+def runnable_sets():
+    """The instruction sets that this processor has, the emulated instructions aside."""
+    native = [each for each in INSTRUCTION_SETS if each.name in installed_cores()]
+    present = {feature for each in native for feature in each.features} | set(_EMULATED)
+    return [each for each in INSTRUCTION_SETS if native and present.issuperset(each.features)]
+
+
+def emulated_sets():
+    return [each for each in runnable_sets() if each.name not in installed_cores()]
+
+
+def build(folder, instruction_sets, flags=()):
+    header = str(Path(__file__).with_name("core_for_tests.h"))
+    is_x86 = any(each.features for each in instruction_sets)
+    forbidden = [f"-mno-{feature}" for feature in _EMULATED if is_x86]
+    compile_library(folder / LIBRARY, ["-include", header, *forbidden, *flags], instruction_sets)
+
+
+def load(folder):
+    library = ctypes.CDLL(str(folder / LIBRARY))
+    names = (each.name for each in INSTRUCTION_SETS)
+    return [Core(library, name) for name in names if hasattr(library, f"riffle8_quantize_{name}")]
