@@ -51,10 +51,12 @@ def _seed():
 
 
 def pytest_generate_tests(metafunc):
+    targets = list(TARGETS)
+    if metafunc.config.getoption("--emulate-isas"):
+        targets += [Target("cpu", "cpu", each.name) for each in core_builds.emulated_sets()]
+    if "native" in metafunc.fixturenames:
+        metafunc.parametrize("native", [each.isa for each in targets if each.isa], indirect=True)
     if "target" in metafunc.fixturenames:
-        targets = list(TARGETS)
-        if metafunc.config.getoption("--emulate-isas"):
-            targets += [Target("cpu", "cpu", each.name) for each in core_builds.emulated_sets()]
         params = [_marked(each, each.device, str(each)) for each in targets]
         metafunc.parametrize("target", params, indirect=True)
 
@@ -68,6 +70,13 @@ def cores(request, tmp_path_factory):
         core_builds.build(folder, core_builds.emulated_sets())
         found |= {each.isa: each for each in core_builds.load(folder)}
     return found
+
+
+@pytest.fixture
+def native(request, cores):
+    """Each instruction set of the native core, in force for the test."""
+    with use_core(cores[request.param]):
+        yield cores[request.param]
 
 
 @pytest.fixture

@@ -1,11 +1,17 @@
 """Kernels for a CPU: those of the native core, then products made of torch's own kernels."""
 
+from riffle8.backends.cpu.add_rmsnorm_quantize import NativeNormQuantize
 from riffle8.backends.cpu.linear import NativeLinear, NativeQuantizeLinear
 from riffle8.backends.cpu.linear_torch import IntegerLinear, WideningLinear
 from riffle8.backends.cpu.quantize import NativeQuantize
+from riffle8.backends.cpu.rotary import NativeRotary
+from riffle8.backends.cpu.silu_mul_quantize import NativeSiluQuantize
 
 KERNELS = (
     NativeQuantize(),
+    NativeNormQuantize(),
+    NativeSiluQuantize(),
+    NativeRotary(),
     NativeQuantizeLinear(),
     NativeLinear(),
     IntegerLinear(),

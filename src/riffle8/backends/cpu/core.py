@@ -32,7 +32,7 @@ class Core:
     def function(self, name: str, *argument_types: type) -> Callable[..., int]:
         """ctypes releases the GIL while it runs."""
         prototype = ctypes.CFUNCTYPE(ctypes.c_int32, *argument_types)
-        return prototype((f"riffle8_{name}_{self.isa}", self.library))
+        return prototype.in_dll(self.library, f"riffle8_{name}_{self.isa}")
 
     def __str__(self) -> str:
         return self.isa

@@ -39,10 +39,29 @@ def address(name: str, tensor: Tensor | None, dtype: torch.dtype, count: int) ->
         and (start := tensor.data_ptr())
     ):
         return start
+    raise _mismatch(name, f"{count} contiguous {dtype} elements", tensor)
+
+
+def rows_address(
+    name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], span: int
+) -> int:
+    """`address`, for rows with gaps: `span` elements reach from the first one to the last one."""
+    if (
+        tensor.dtype is dtype
+        and tensor.shape == shape
+        and tensor.is_cpu
+        and (start := tensor.data_ptr())
+        and (tensor.storage_offset() + span) * dtype.itemsize <= tensor.untyped_storage().nbytes()
+    ):
+        return start
+    raise _mismatch(name, f"{dtype} {list(shape)} spanning {span} elements", tensor)
+
+
+def _mismatch(name: str, expected: str, tensor: Tensor | None) -> ValueError:
     found = "None"
     if tensor is not None:
         found = f"{tensor.dtype} {list(tensor.shape)}, strides {tensor.stride()} on {tensor.device}"
-    raise ValueError(f"{name} must be {count} contiguous {dtype} elements on the CPU, got {found}")
+    return ValueError(f"{name} must be {expected} on the CPU, got {found}")
 
 
 def out_of_memory(problem: object) -> MemoryError:

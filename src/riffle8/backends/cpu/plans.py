@@ -10,6 +10,7 @@ from riffle8.blocks import ceil_div
 from riffle8.formats import FORMATS
 from riffle8.problem import LinearProblem, QuantizeProblem
 
+OUT_OF_RANGE = 2  # a Status
 TYPES = {
     dtype: number
     for number, dtype in enumerate(
@@ -51,6 +52,23 @@ class LinearPlan(ctypes.Structure):
         ("quantizer", POINTER(Quantizer)),
         ("x_values", POINTER(c_float)),
         ("w_bfloat16", POINTER(c_uint8)),
+    )
+
+
+class NormPlan(ctypes.Structure):
+    _fields_ = (
+        ("quantizer", Quantizer),
+        ("rows", c_int64),
+        *_fields(c_int32, "type weight_type smooth_type"),
+    )
+
+
+class RotaryPlan(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "batch tokens rotary_size angle_batch capacity"),
+        *_fields(c_int64, "query_heads key_heads head_size key_start value_start width"),
+        *_fields(c_float, "norm_eps norm_weight_offset"),
+        ("type", c_int32),
     )
 
 

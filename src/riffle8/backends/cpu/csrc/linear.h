@@ -36,9 +36,9 @@ INLINE void with_rows(int rows, const Function& function) {
   function.template run<Most>();
 }
 
-// Into L2, which can wait for more lines at once than L1. The address may lie beyond the weight.
+// The address is a number, as it may lie beyond the weight.
 INLINE void prefetch_weights(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
 // A panel's part of the weight and of everything that has a value for each output column.

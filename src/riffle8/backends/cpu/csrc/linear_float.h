@@ -183,12 +183,9 @@ Status multiply_floats(const LinearPlan& plan, const Operands& operands, int thr
   }
 }
 
-}  // namespace
-
-EXPORT(linear_float)
-(const LinearPlan* plan, const void* x, const float* x_scale, const int32_t* x_zero_point,
- const uint8_t* w, const float* w_scale, const int32_t* w_sums, const void* bias, void* out,
- int32_t threads) {
+Status linear_float(const LinearPlan* plan, const void* x, const float* x_scale,
+                    const int32_t* x_zero_point, const uint8_t* w, const float* w_scale,
+                    const int32_t* w_sums, const void* bias, void* out, int32_t threads) {
   const Operands operands = {x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out};
 #if RIFFLE8_BF16
   if (plan->x_values || plan->x_type == kBfloat16)
@@ -196,3 +193,5 @@ EXPORT(linear_float)
 #endif
   return multiply_floats<Float32Pairs>(*plan, operands, threads);
 }
+
+}  // namespace

@@ -233,12 +233,11 @@ class IntegerProduct : public Product {
   const Arrays<int64_t> spill_ends_;  // [segment]
 };
 
-}  // namespace
-
-EXPORT(linear_int8)
-(const LinearPlan* plan, const void* x, const float* x_scale, const int32_t* x_zero_point,
- const uint8_t* w, const float* w_scale, const int32_t* w_sums, const void* bias, void* out,
- int32_t threads) {
+Status linear_int8(const LinearPlan* plan, const void* x, const float* x_scale,
+                   const int32_t* x_zero_point, const uint8_t* w, const float* w_scale,
+                   const int32_t* w_sums, const void* bias, void* out, int32_t threads) {
   const Operands operands = {x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out};
   return Product::run(IntegerProduct(*plan, operands, threads));
 }
+
+}  // namespace

@@ -3,8 +3,6 @@
 
 #include <stdint.h>
 
-namespace {
-
 enum Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kE4m3, kE5m2, kE4m3Fnuz, kE5m2Fnuz };
 
 enum Status : int32_t { kDone, kOutOfMemory, kOutOfRange };
@@ -36,4 +34,16 @@ struct LinearPlan {
   const uint8_t* w_bfloat16;   // [2][128]: each weight magnitude's low bytes, then its high ones
 };
 
-}  // namespace
+struct NormPlan {
+  Quantizer quantizer;
+  int64_t rows;
+  Type type, weight_type, smooth_type;
+};
+
+// As in problem.py's RotaryProblem and Heads.
+struct RotaryPlan {
+  int64_t batch, tokens, rotary_size, angle_batch, capacity;
+  int64_t query_heads, key_heads, head_size, key_start, value_start, width;
+  float norm_eps, norm_weight_offset;
+  Type type;
+};

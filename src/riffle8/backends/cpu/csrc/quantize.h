@@ -122,13 +122,12 @@ INLINE Status quantize_rows(const Quantizer& q, int64_t rows, uint8_t* codes, fl
   return kDone;
 }
 
-}  // namespace
-
-EXPORT(quantize)
-(const Quantizer* q, int64_t rows, Type type, const void* x, uint8_t* codes, float* scale,
- int32_t* zero_point, float amax_limit, int32_t threads) {
+Status quantize(const Quantizer* q, int64_t rows, Type type, const void* x, uint8_t* codes,
+                float* scale, int32_t* zero_point, float amax_limit, int32_t threads) {
   return quantize_rows(*q, rows, codes, scale, zero_point, amax_limit, threads,
                        [=](int64_t row, float* values) {
                          widen_row(element(x, type, row * q->columns), type, q->columns, values);
                        });
 }
+
+}  // namespace

@@ -9,11 +9,6 @@
 
 #include "simd.h"
 
-#define JOIN_(name, isa) riffle8_##name##_##isa
-#define JOIN(name, isa) JOIN_(name, isa)
-#define EXPORT(name) \
-  extern "C" __attribute__((visibility("default"))) int32_t JOIN(name, RIFFLE8_ISA)
-
 namespace {
 
 INLINE int thread_number() {
