@@ -15,7 +15,8 @@ LIBRARY = "libriffle8.so"
 FAILURE = "build_failure.txt"  # left in the library's place, for `riffle8 info`
 
 # Contraction would fuse multiplications and additions that the reference rounds one by one.
-_FLAGS = "-std=c++17 -O2 -ffp-contract=off -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti"
+_FLAGS = "-std=c++17 -O2 -ffp-contract=off -fno-trapping-math -fno-math-errno"
+_FLAGS += " -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti"
 
 
 class InstructionSet(NamedTuple):

@@ -59,7 +59,10 @@ constexpr int64_t padded_row(int64_t columns) { return columns + kLanes; }
 
 // Fills `to` up to a whole number of vectors, with zeros after the last column.
 NOINLINE void widen_row(const void* from, Type type, int64_t columns, float* to) {
-  for (int64_t i = 0; i < columns; i += kLanes)
+  int64_t i = 0;
+  for (; type == kBfloat16 && i + kLanes <= columns; i += kLanes)  // the usual case, kept tight
+    store(to + i, load_floats(element(from, kBfloat16, i), kBfloat16));
+  for (; i < columns; i += kLanes)
     store(to + i, load_floats(element(from, type, i), type, columns - i));
 }
 

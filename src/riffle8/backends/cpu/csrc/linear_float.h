@@ -36,24 +36,19 @@ class FloatProduct : public Product {
 
   NOINLINE void pack(int64_t tile, int thread) const {
     const int rows = rows_in(tile);
-    float* values = row_floats_[thread];
     for (int row = 0; row < rows; ++row) {
+      Element* x = x_[tile] + 2 * row;
       if (const float* table = plan_.x_values) {
         const uint8_t* codes = read_codes(tile, row, thread, Pairs::kFactor);
-        for (int64_t i = 0; i < steps_ * kStep; ++i) values[i] = table[codes[i]];
-      } else {
-        const int64_t first = (tile * tile_rows_ + row) * plan_.k;
-        widen_row(element(operands_.x, plan_.x_type, first), plan_.x_type, plan_.k, values);
-        for (int64_t segment = 0; segment < segments_; ++segment)
-          x_scales_[tile][segment * rows + row] = Pairs::kFactor;
+        pack_row(x, rows, [=](int64_t i) { return table[codes[i]]; });
+        continue;
       }
-      Element* x = x_[tile] + 2 * row;
-      for (int64_t i = 0; i < steps_ * kStep; i += kStep, x += kStep * rows) {
-        x[0] = Pairs::narrow(values[i]);
-        x[1] = Pairs::narrow(values[i + 2]);
-        x[2 * rows] = Pairs::narrow(values[i + 1]);
-        x[2 * rows + 1] = Pairs::narrow(values[i + 3]);
-      }
+      float* values = row_floats_[thread];
+      const int64_t first = (tile * tile_rows_ + row) * plan_.k;
+      widen_row(element(operands_.x, plan_.x_type, first), plan_.x_type, plan_.k, values);
+      pack_row(x, rows, [=](int64_t i) { return values[i]; });
+      for (int64_t segment = 0; segment < segments_; ++segment)
+        x_scales_[tile][segment * rows + row] = Pairs::kFactor;
     }
   }
 
@@ -85,6 +80,16 @@ class FloatProduct : public Product {
   }
 
  private:
+  template <class Value>
+  INLINE void pack_row(Element* x, int64_t rows, Value value) const {
+    for (int64_t i = 0, end = steps_ * kStep; i < end; i += kStep, x += kStep * rows) {
+      const Element even[] = {Pairs::narrow(value(i)), Pairs::narrow(value(i + 2))};
+      const Element odd[] = {Pairs::narrow(value(i + 1)), Pairs::narrow(value(i + 3))};
+      memcpy(x, even, sizeof even);
+      memcpy(x + 2 * rows, odd, sizeof odd);
+    }
+  }
+
   NOINLINE void widen_slab(Slab& slab) const {
     const Pairs pairs(plan_);
     const uint8_t* codes = slab.codes;

@@ -75,8 +75,9 @@ class IntegerProduct : public Product {
         const int64_t first = segment * plan_.segment, end = min(first + plan_.segment, plan_.k);
         first_sums_[tile][segment * rows + row] = -128 * sum_codes(codes + first, end - first);
       }
-      UNROLL for (int64_t step = 0, steps = steps_; step < steps; ++step) x[step * rows + row] =
-          load<uint32_t>(codes + step * kStep);
+      uint32_t* to = x + row;
+      for (const uint8_t* end = codes + steps_ * kStep; codes != end; codes += kStep, to += rows)
+        *to = load<uint32_t>(codes);
     }
     if (kSpills) list_spills(tile, rows);
   }

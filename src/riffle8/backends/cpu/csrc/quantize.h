@@ -75,6 +75,15 @@ INLINE U32 encode_fp8(const Quantizer& q, F32 values) {
   return (U32)(values == values ? code | (sign & (code != 0)) : 0x80);
 }
 
+template <class Encode>
+INLINE void encode_run(const float* x, int64_t count, uint8_t* codes, Encode encode) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(codes + i, low_bytes(encode(load<F32>(x + i))));
+  if (i == count) return;
+  const Bytes last = low_bytes(encode(load<F32>(x + i)));
+  memcpy(codes + i, &last, count - i);
+}
+
 // x has `padded_row` floats. The scales and zero points are written if they are computed.
 NOINLINE void quantize_row(const Quantizer& quantizer, const float* x, uint8_t* codes, float* scale,
                            int32_t* zero_point, float amax_limit) {
@@ -87,18 +96,15 @@ NOINLINE void quantize_row(const Quantizer& quantizer, const float* x, uint8_t* 
     }
   }
   for (int64_t start = 0, g = 0; start < q.columns; start += q.group, ++g) {
-    const int64_t end = min(start + q.group, q.columns);
+    const int64_t count = min(q.group, q.columns - start);
     const float divisor = scale[g];
     const int32_t zero = zero_point ? zero_point[g] : 0;
-    for (int64_t i = start; i < end; i += kLanes) {
-      const F32 values = load<F32>(x + i) / divisor;
-      const Bytes bytes =
-          low_bytes(q.format == kInt8 ? encode_int8(q, values, zero) : encode_fp8(q, values));
-      if (__builtin_expect(i + kLanes <= end, 1)) {
-        store(codes + i, bytes);
-      } else {
-        for (int lane = 0; i + lane < end; ++lane) codes[i + lane] = bytes[lane];
-      }
+    if (q.format == kInt8) {
+      encode_run(x + start, count, codes + start,
+                 [&](F32 v) { return encode_int8(q, v / divisor, zero); });
+    } else {
+      encode_run(x + start, count, codes + start,
+                 [&](F32 v) { return encode_fp8(q, v / divisor); });
     }
   }
 }

@@ -19,6 +19,8 @@
 
 namespace {
 
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "lanes are read as narrower lanes");
+
 constexpr int kVectorBytes = RIFFLE8_VECTOR_BYTES;
 constexpr int kLanes = kVectorBytes / 4;
 constexpr int kCacheLine = 64;
@@ -134,7 +136,10 @@ INLINE Bytes low_bytes(U32 lanes) { return __builtin_convertvector(lanes, Bytes)
 INLINE Words first_half(U16 words) { return Words{words[0], words[1], words[2], words[3]}; }
 INLINE Words second_half(U16 words) { return Words{words[4], words[5], words[6], words[7]}; }
 INLINE int32_t largest_lane(I32 v) { return max(max(v[0], v[1]), max(v[2], v[3])); }
-INLINE uint32_t nonzero_lanes(U32 v) { return !!v[0] | !!v[1] << 1 | !!v[2] << 2 | !!v[3] << 3; }
+INLINE uint32_t nonzero_lanes(U32 v) {
+  const I32 bits = (v != 0) & I32{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
 INLINE F32 add_pairs(F32 a, F32 b) {
   return F32{a[0], a[2], b[0], b[2]} + F32{a[1], a[3], b[1], b[3]};
 }
