@@ -3,10 +3,10 @@
 from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTensor's operators)
 from riffle8.checkpoints.files import CheckpointError
 from riffle8.checkpoints.load import load
+from riffle8.checkpoints.save import save
 from riffle8.functional import (
     add_rmsnorm_quantize,
     compute_scale,
-    explain,
     from_codes,
     linear,
     preshuffle,
@@ -15,6 +15,7 @@ from riffle8.functional import (
     to_dialect,
 )
 from riffle8.hardware import capabilities
+from riffle8.inspection import explain
 from riffle8.nn.generation import generate
 from riffle8.nn.linear import Linear
 from riffle8.nn.quantize_model import quantize_model
@@ -42,6 +43,7 @@ __all__ = [
     "preshuffle",
     "quantize",
     "quantize_model",
+    "save",
     "silu_mul_quantize",
     "to_dialect",
     "use_backend",
