@@ -72,8 +72,11 @@ def main() -> None:
     options = parser.parse_args()
     bf16 = random_llama("cuda")
     models = {"bf16": bf16, "fp8": r8.quantize_model(copy.deepcopy(bf16), "fp8")}
-    first = seconds(partial(r8.generate, models["fp8"], tokens(1, PROMPT_TOKENS), max_new_tokens=1))
-    print(f"{describe_gpu()}\nFirst token in fp8 after {first:.1f} s", flush=True)
+    first = seconds(partial(r8.generate, models["fp8"], tokens(1, PROMPT_TOKENS), max_new_tokens=2))
+    print(
+        f"{describe_gpu()}\nFirst two tokens in fp8, with the graph's capture, after {first:.1f} s",
+        flush=True,
+    )
     variants = {
         "int8": r8.quantize_model(copy.deepcopy(bf16), "int8"),
         "fp8, head=True": r8.quantize_model(copy.deepcopy(models["fp8"]), r8.Scheme(head=True)),

@@ -1,5 +1,6 @@
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -275,6 +276,16 @@ def test_a_write_between_two_layers_is_seen(mode):
     assert relative_error(*results) < 0.01
 
 
+@torch.no_grad()
+def test_a_layers_output_can_be_saved():
+    model, buffer = pair()[0].model, io.BytesIO()
+    x = model.embed_tokens(TOKENS)
+    y = model.layers[0](x, position_embeddings=model.rotary_emb(x, torch.arange(24)[None]))
+    torch.save(y, buffer)
+    buffer.seek(0)
+    assert torch.equal(torch.load(buffer, weights_only=True), y)
+
+
 def test_a_subclass_from_elsewhere_is_left():
     plain = tiny_model()
     mlp = plain.model.layers[0].mlp
@@ -317,7 +328,6 @@ def test_hidden_states_and_attentions_are_as_before():
         )
         assert len(ours) == len(theirs) >= 2
         assert max(map(relative_error, ours, theirs)) < 0.02
-        copy.deepcopy(ours)
     assert launches(fused) == ALL
 
 

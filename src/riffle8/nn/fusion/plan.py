@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -54,6 +55,9 @@ class _Handover:
     receiver: "Plan | None" = None
     operand: Operand | None = None
     version: int = 0  # of the output, which someone in between may write to
+
+    def __reduce__(self) -> tuple:
+        return OrderedDict, ()  # a saved hidden state carries nothing that torch.load would refuse
 
 
 class Plan:
@@ -135,7 +139,7 @@ class Plan:
 
     def _receive(self, x: Tensor) -> tuple[Operand, dict[int, Any]]:
         handover = vars(x).pop(_HANDOVER, None)
-        if handover is None:
+        if not handover:
             return self._attention_entry(x, None)[0], {}
         if handover.receiver is self and handover.version == x._version:
             return handover.operand, handover.masks
