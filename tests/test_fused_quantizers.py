@@ -41,6 +41,8 @@ def normalized(h, weight, eps=1e-6):
 def assert_has_a_kernel(target, choice):
     if target.backend in ("gpu", "hopper"):
         assert choice.kernel.startswith("gpu.")
+    elif target.isa:
+        assert choice.kernel.startswith("cpu.")
 
 
 @each_case

@@ -53,3 +53,4 @@ def test_it_matches_transformers_and_writes_only_the_new_positions(
     forms = [each and tuple(map(form_of, each)) for each in ((cos, sin), norms, cache)]
     choice = plan_rotary(heads, form_of(projected), *forms, start is not None, target.backend)
     assert choice.kernel == "gpu.rotary" or target.backend not in ("gpu", "hopper")
+    assert choice.kernel == "cpu.rotary" or not target.isa
