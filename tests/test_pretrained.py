@@ -70,3 +70,15 @@ def test_an_encoders_layers_agree_with_the_reference(device, scheme, bound):
     if device == "cuda" and r8.capabilities().arch == "sm_90":
         assert len({name for name in used if name.startswith("hopper.")}) == 3
         assert "gpu.linear" not in used
+
+
+@torch.no_grad()
+def test_a_chat_model_is_as_near_to_float32_fused_as_not(chat):
+    _, tokens, exact = chat
+    divergences = []
+    for fuse in (False, True):
+        model = r8.load(CHAT_MODEL, "fp8", fuse=fuse)
+        assert ("not fused" in r8.explain(model)) != fuse
+        ours = model(tokens.to(model.device)).logits[0].float().log_softmax(-1).cpu()
+        divergences.append((exact.exp() * (exact - ours)).sum(-1).mean().item())
+    assert divergences[1] == pytest.approx(divergences[0], rel=0.25)
