@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from riffle8.nn.host_memory import release_freed_memory
 from riffle8.nn.linear import Linear, TransposedLinear, as_parameter
 from riffle8.tensor import PackedTensor
 
@@ -40,12 +41,14 @@ class WeightGroup:
                 layer.__class__ = TransposedLinear if is_conv1d(layer) else Linear
             vars(layer).update(out_features=packed.shape[0], in_features=packed.shape[1])
             layer.register_parameter("weight", parameter)
+        release_freed_memory()
 
     def install_floats(self, matrix: Tensor) -> None:
         """Give the layers, which stay as they are, the plain weight `matrix` `[N, K]`."""
         parameter = nn.Parameter(self.as_matrix(matrix).contiguous())
         for layer in self.layers:
             layer.register_parameter("weight", parameter)
+        release_freed_memory()
 
 
 def find_weights(model: nn.Module, skip: Iterable[str], *, head: bool) -> list[WeightGroup]:

@@ -159,11 +159,16 @@ class Storage(NamedTuple):
                     FORMATS[self.packed.dtype].in_dialect(fnuz=hardware.fnuz)
                 )
         is_int8_weight = source.packed.dtype == torch.int8 and len(self.shape) > 1
-        return source._replace(
+        packed = layout.shuffle(source.packed)
+        if packed.untyped_storage() is self.packed.untyped_storage():
+            packed = packed.clone()
+        # The rest is copied after the codes are written, and they are spared a second copy.
+        rest = source._replace(
             spec=source.spec._replace(layout=layout.name, auto=auto),
-            packed=layout.shuffle(source.packed),
+            packed=packed.new_empty(0),
             code_sums=sum_codes(source.packed) if is_int8_weight else None,
-        ).copied_to(self.packed.device)
+        )
+        return rest.copied_to(packed.device)._replace(packed=packed)
 
     def moved_to(self, device: torch.device) -> "Storage":
         """A copy on `device`, packed anew if it follows its device."""

@@ -8,6 +8,7 @@ from collections import Counter
 
 from torch import nn
 
+from riffle8.nn.host_memory import release_freed_memory
 from riffle8.nn.linear import Linear
 
 
@@ -17,6 +18,7 @@ def fuse_model(model: nn.Module) -> None:
         from riffle8.nn.fusion.layer import fuse_layer  # imports transformers
 
         fuse_layer(layer)
+        release_freed_memory()
 
 
 def explain_fusion(model: nn.Module) -> str:
