@@ -30,6 +30,7 @@ from support import (
 
 import riffle8 as r8
 from riffle8.backends.cpu import build, core
+from riffle8.backends.kernel import LinearOperands
 from riffle8.formats import FORMATS
 from riffle8.nn.scheme import SCHEMES, resolve_scheme
 from riffle8.ops import add_rmsnorm_quantize as norm_ops
@@ -163,7 +164,7 @@ def test_a_wrong_buffer_never_reaches_the_core(name, spoil):
     buffers |= {"w_sums": None, "bias": bias, "out": torch.empty(3, 40)}
     buffers[name] = spoil(buffers[name])
     with pytest.raises(ValueError, match=f"^{name} must be"):
-        launch(*buffers.values())
+        launch(LinearOperands(**buffers))
 
 
 @needs_core

@@ -8,6 +8,7 @@ from support import assert_product, exact_values, kernels, packed_weight, relati
 
 import riffle8 as r8
 from riffle8.backends import BACKENDS
+from riffle8.backends.kernel import LinearOperands
 from riffle8.ops import linear as linear_ops
 from riffle8.problem import LinearProblem, QuantizeLinearProblem
 from riffle8.tensor import storage_of
@@ -59,7 +60,7 @@ def test_every_configuration_is_right_and_writes_only_its_output(dtype, m, n, k)
                 )
                 out = guarded[4096:-4096].view(m, n)
                 launch = kernel.prepare(problem, config, x.device)
-                launch(operand, scale, None, w.packed, w.scale, None, bias, out)
+                launch(LinearOperands(operand, scale, None, w.packed, w.scale, None, bias, out))
                 assert_product(out, q, w, bias)
                 assert guarded.isnan().sum() == 2 * 4096, (kernel.name, config)
                 tried += 1

@@ -168,21 +168,17 @@ def linear(
             f"an 8-bit out_dtype and out_scale go together; got out_dtype={out_dtype!r} "
             f"{'without' if wants_codes else 'with'} out_scale"
         )
-    check_tensor("x", x)
+    operand, scale, block = _operand(x)
+    dtype, given = _output_dtype(out_dtype, x), None
     if wants_codes:
-        format = _format(out_dtype, x)
-        out_scale = given_scale(out_scale, (1,), "tensor", x.device, "out_scale")
-    elif out_dtype is not None:
-        check_float_dtype("out_dtype", out_dtype)
-    exact = multiply(x, weight, bias, torch.float32, fast_accum)
-    if wants_codes:
-        codes, scale = quantize_ops.quantize(exact, format, "tensor", scale=out_scale)
-        y: Tensor = PackedTensor(plain_storage(codes, scale, "tensor"), x.dtype)
-    else:
-        y = exact.to(out_dtype or x.dtype)
-    if not return_amax:
-        return y
-    return y, exact.detach().abs().amax() if exact.numel() else exact.new_zeros(())
+        given = given_scale(out_scale, (1,) * x.dim(), "tensor", x.device, "out_scale")
+    bias = None if bias is None else _values(bias, "bias")
+    y, amax = linear_ops.linear_with_epilogue(
+        operand, scale, block, weight, bias, dtype, fast_accum, given, return_amax
+    )
+    if given is not None:
+        y = PackedTensor(plain_storage(y, given, "tensor"), x.dtype)
+    return (y, amax) if return_amax else y
 
 
 def add_rmsnorm_quantize(
@@ -252,10 +248,15 @@ def explain_linear(
     operand, _, block = _operand(x)
     w = _packed("w", w)
     weight = oriented(w)
-    text = str(linear_ops.plan(operand, block, weight, bias, out_dtype or x.dtype, fast_accum))
+    dtype = _output_dtype(out_dtype, x)
+    text = str(linear_ops.plan(operand, block, weight, bias, dtype, fast_accum))
     if w._transposed:
         text += "\nw is a transposed view, which each call copies; r8.preshuffle(w) does that once"
     return text
+
+
+def _output_dtype(out_dtype: torch.dtype | str | None, x: Tensor) -> torch.dtype:
+    return _format(out_dtype, x).dtype if isinstance(out_dtype, str) else out_dtype or x.dtype
 
 
 def _operand(x: Tensor) -> tuple[Tensor, Tensor | None, Block | None]:

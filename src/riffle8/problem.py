@@ -77,10 +77,23 @@ class LinearProblem:
     w_dtype: torch.dtype
     w_block: tuple[int, int] | None
     layout: Layout
-    out_dtype: torch.dtype
+    out_dtype: torch.dtype  # a float type, or an 8-bit one with a given scale
     bias_dtype: torch.dtype | None = None
     zero_point: bool = False
     fast_accum: bool = False
+    returns_amax: bool = False
+
+    @property
+    def output(self) -> QuantizeProblem | None:
+        """How the float32 result becomes codes, if it does."""
+        if self.out_dtype not in FORMATS:
+            return None
+        format, shape = FORMATS[self.out_dtype], (self.m, self.n)
+        return QuantizeProblem(self.hardware, shape, torch.float32, format, shape, "given")
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.returns_amax or self.out_dtype in FORMATS
 
     @property
     def weight_only(self) -> bool:
@@ -127,7 +140,7 @@ class LinearProblem:
         )
         return (
             f"linear M={self.m} N={self.n} K={self.k}: x {x}, w {w} ({self.layout.name} layout), "
-            f"to {dtype_name(self.out_dtype)}"
+            f"to {dtype_name(self.out_dtype)}{' and its amax' * self.returns_amax}"
         )
 
 
@@ -148,6 +161,21 @@ class QuantizeLinearProblem:
 
     def __str__(self) -> str:
         return f"{self.quantize}, then {self.linear}"
+
+
+@dataclass(frozen=True)
+class GroupedLinearProblem:
+    """A product for each expert, over that expert's run of x's rows."""
+
+    linear: LinearProblem  # m counts all of x's rows; n, k and w_block describe one expert
+    experts: int
+
+    @property
+    def hardware(self) -> Capabilities:
+        return self.linear.hardware
+
+    def __str__(self) -> str:
+        return f"{self.linear}, over {self.experts} experts"
 
 
 @dataclass(frozen=True)
@@ -245,5 +273,6 @@ Problem = (
     | DequantizeProblem
     | LinearProblem
     | QuantizeLinearProblem
+    | GroupedLinearProblem
     | RotaryProblem
 )

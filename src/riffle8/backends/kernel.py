@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -89,21 +89,33 @@ class RotaryLaunch(Protocol):
     ) -> None: ...
 
 
-class LinearLaunch(Protocol):
+class LinearOperands(NamedTuple):
     """Tensors are contiguous. x and out may have any shape with the right number of elements."""
 
-    def __call__(
-        self,
-        x: Tensor,  # [M, K], 16-byte aligned
-        x_scale: Tensor | None,  # float32 in the shape of x's block grid
-        x_zero_point: Tensor | None,  # int32, like x_scale
-        w: Tensor,  # [Np, Kp] in the problem's layout, 16-byte aligned
-        w_scale: Tensor | None,  # float32 in the shape of w's block grid
-        w_sums: Tensor | None,  # [N] int32, each row's sum of codes; present with a zero point
-        bias: Tensor | None,  # [N]
-        out: Tensor,  # [M, N], 16-byte aligned; written
-        /,
-    ) -> None: ...
+    x: Tensor  # [M, K], 16-byte aligned
+    x_scale: Tensor | None  # float32 in the shape of x's block grid
+    x_zero_point: Tensor | None  # int32, like x_scale
+    w: Tensor  # [Np, Kp] in the problem's layout, 16-byte aligned
+    w_scale: Tensor | None  # float32 in the shape of w's block grid
+    w_sums: Tensor | None  # [N] int32, each row's sum of codes; present with a zero point
+    bias: Tensor | None  # [N]
+    out: Tensor  # [M, N], 16-byte aligned; written
+    out_scale: Tensor | None = None  # one float32, if out is 8-bit
+    amax: Tensor | None = None  # one float32 that starts at 0; raised to y's largest magnitude
+
+
+class LinearLaunch(Protocol):
+    def __call__(self, operands: LinearOperands, /) -> None: ...
+
+
+class GroupedLinearLaunch(Protocol):
+    """w and w_scale have a leading axis of experts.
+
+    Expert e takes the rows from where expert e - 1 ended up to `offsets[e]`, which is first held
+    between that start and M. Rows that no expert takes become zeros.
+    """
+
+    def __call__(self, operands: LinearOperands, offsets: Tensor, /) -> None: ...  # [E] int32
 
 
 class Kernel(ABC, Generic[ProblemT, ConfigT, LaunchT]):

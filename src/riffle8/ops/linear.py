@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riffle8.backends.kernel import LinearOperands
 from riffle8.blocks import Block, rows_per_scale, spread
+from riffle8.formats import FORMATS
 from riffle8.ops.arguments import kernel_input
 from riffle8.ops.choice import first_backend
 from riffle8.ops.linear_plan import Plan, Signature, check, plan_linear
+from riffle8.ops.quantize import quantize
 from riffle8.ops.storage import Storage, spec_from_text, sum_codes
 from riffle8.tracing import is_traced
 
@@ -23,12 +26,37 @@ def linear(
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    if is_traced(x) or (needs_gradient and torch.is_grad_enabled()):
+    if _needs_operator(x, bias):
         return _linear_op(
             x, bias, x_scale, x_block, w.shape, w.spec.as_text(), *w[2:], out_dtype, fast_accum
         )
     return _run(x, x_scale, x_block, w, bias, out_dtype, fast_accum)
+
+
+def linear_with_epilogue(
+    x: Tensor,
+    x_scale: Tensor | None,
+    x_block: Block | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    out_scale: Tensor | None,  # one checked float32, if out_dtype is 8-bit
+    returns_amax: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The product as floats or as codes, and its largest magnitude if that is asked for."""
+    if not _needs_operator(x, bias):
+        steps = plan(x, x_block, w, bias, out_dtype, fast_accum, returns_amax)
+        if steps.has_epilogue:
+            amax = x.new_zeros((), dtype=torch.float32) if returns_amax else None
+            return _launch(steps, x, x_scale, w, bias, out_scale, amax).to(out_dtype), amax
+
+    y, amax = linear(x, x_scale, x_block, w, bias, torch.float32, fast_accum), None
+    if returns_amax:
+        amax = y.detach().abs().amax() if y.numel() else y.new_zeros(())
+    if out_scale is None:
+        return y.to(out_dtype), amax
+    return quantize(y, FORMATS[out_dtype], "tensor", scale=out_scale)[0], amax
 
 
 def plan(
@@ -38,8 +66,14 @@ def plan(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool,
+    returns_amax: bool = False,
 ) -> Plan:
-    return plan_linear(*_signature(x, x_block, w, bias, out_dtype, fast_accum))
+    return plan_linear(*_signature(x, x_block, w, bias, out_dtype, fast_accum, returns_amax))
+
+
+def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
+    needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    return is_traced(x) or (needs_gradient and torch.is_grad_enabled())
 
 
 def matrix_scales(x: Storage) -> tuple[Tensor, Block]:
@@ -59,6 +93,7 @@ def _signature(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool,
+    returns_amax: bool = False,
 ) -> tuple:
     return (
         x.shape,
@@ -74,6 +109,7 @@ def _signature(
         None if bias is None else (bias.shape, bias.dtype, bias.device),
         out_dtype,
         fast_accum,
+        returns_amax,
         first_backend.get(),
     )
 
@@ -88,9 +124,22 @@ def _run(
     fast_accum: bool,
 ) -> Tensor:
     steps = plan(x, x_block, w, bias, out_dtype, fast_accum)
+    out = _launch(steps, x, x_scale, w, bias)
+    return out if out_dtype is steps.out_dtype else out.to(out_dtype)
+
+
+def _launch(
+    steps: Plan,
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_scale: Tensor | None = None,
+    amax: Tensor | None = None,
+) -> Tensor:
     out = x.new_empty(steps.out_shape, dtype=steps.out_dtype)
     if steps.multiply is None:
-        return (out.zero_() if bias is None else out.copy_(bias)).to(out_dtype)
+        return out.zero_() if bias is None else out.copy_(bias)
 
     x, zero_point, sums = kernel_input(x), None, None
     if steps.quantize is not None:
@@ -105,8 +154,10 @@ def _run(
         x = codes
     if bias is not None:
         bias = bias.contiguous()
-    steps.multiply.launch(x, x_scale, zero_point, w.packed, w.scale, sums, bias, out)
-    return out if out_dtype is steps.out_dtype else out.to(out_dtype)
+    steps.multiply.launch(
+        LinearOperands(x, x_scale, zero_point, w.packed, w.scale, sums, bias, out, out_scale, amax)
+    )
+    return out
 
 
 def _regroup(

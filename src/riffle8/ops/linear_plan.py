@@ -31,6 +31,7 @@ class Signature(NamedTuple):
     bias: tuple[tuple[int, ...], torch.dtype, torch.device] | None
     out_dtype: torch.dtype
     fast_accum: bool
+    returns_amax: bool
     backend: str | None
 
 
@@ -42,6 +43,13 @@ class Plan:
     quantize: Choice | None = None  # None if x needs no launch of its own
     x_grid: tuple[int, ...] = ()
     zero_point: bool = False
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether the product's own kernel makes the 8-bit output and the amax."""
+        problem = self.multiply and self.multiply.problem
+        product = problem.linear if isinstance(problem, QuantizeLinearProblem) else problem
+        return isinstance(product, LinearProblem) and product.has_epilogue
 
     def __str__(self) -> str:
         steps = [str(step) for step in (self.quantize, self.multiply) if step is not None]
@@ -77,7 +85,8 @@ def check(call: Signature) -> None:
         check_float_dtype("bias's dtype", dtype)
         if device != call.w_device:
             raise ValueError(f"bias is on {device}, but w is on {call.w_device}")
-    check_float_dtype("out_dtype", call.out_dtype)
+    if call.out_dtype not in FORMATS:
+        check_float_dtype("out_dtype", call.out_dtype)
 
 
 @functools.lru_cache(PLAN_CACHE_SIZE)
@@ -87,11 +96,14 @@ def plan_linear(*signature: object) -> Plan:
     check(call)
     (n, k), m = call.w_shape, math.prod(call.x_shape[:-1])
     out_shape, out_dtype = (*call.x_shape[:-1], n), kernel_dtype(call.out_dtype)
+    hardware, returns_amax = capabilities_of(call.x_device), call.returns_amax
+    if (returns_amax or out_dtype in FORMATS) and (0 in (m, n, k) or not hardware.is_gpu):
+        out_dtype, returns_amax = torch.float32, False  # the caller makes the rest from that
     if 0 in (m, n, k):
         return Plan(out_shape, out_dtype, None)
 
     product = LinearProblem(
-        capabilities_of(call.x_device),
+        hardware,
         m,
         n,
         k,
@@ -103,6 +115,7 @@ def plan_linear(*signature: object) -> Plan:
         out_dtype=out_dtype,
         bias_dtype=None if call.bias is None else call.bias[1],
         fast_accum=call.fast_accum,
+        returns_amax=returns_amax,
     )
     if call.x_block is not None or call.w_spec.input_block is None:
         return Plan(out_shape, out_dtype, choose(product, call.x_device, call.backend))

@@ -4,13 +4,12 @@ import math
 from ctypes import POINTER, c_int32, c_void_p
 
 import torch
-from torch import Tensor
 
 from riffle8.backends.cpu import plans
 from riffle8.backends.cpu.core import Core
 from riffle8.backends.cpu.native import NativeKernel, address, out_of_memory
 from riffle8.backends.cpu.quantize import unsupported_quantizing
-from riffle8.backends.kernel import LinearLaunch
+from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import block_grid
 from riffle8.formats import FORMATS
 from riffle8.layouts import CPU
@@ -56,6 +55,8 @@ def _segment(problem: LinearProblem) -> int:
 
 
 def _unsupported(problem: LinearProblem) -> str | None:
+    if problem.has_epilogue:
+        return "writes floats, and no amax"
     if problem.w_block is None:
         return "takes 8-bit weights"
     if problem.layout != CPU or FORMATS[problem.w_dtype].is_fnuz:
@@ -83,16 +84,8 @@ def _launcher(problem: LinearProblem, inputs: QuantizeProblem | None, core: Core
     w_scales = math.prod(block_grid((n, k), problem.w_block))
     bias_dtype, zero_point = plans.bias_dtype(problem), problem.zero_point
 
-    def launch(
-        x: Tensor,
-        x_scale: Tensor | None,
-        x_zero_point: Tensor | None,
-        w: Tensor,
-        w_scale: Tensor | None,
-        w_sums: Tensor | None,
-        bias: Tensor | None,
-        out: Tensor,
-    ) -> None:
+    def launch(operands: LinearOperands) -> None:
+        x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out, _, _ = operands
         if bias is not None and bias.dtype is torch.float64:
             bias = bias.float()
         if run(

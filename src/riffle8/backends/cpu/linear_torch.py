@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from riffle8.backends.kernel import LinearLaunch, UntunedKernel
+from riffle8.backends.kernel import LinearLaunch, LinearOperands, UntunedKernel
 from riffle8.backends.reference.quantize import spread_over_slab
 from riffle8.blocks import spread
 from riffle8.problem import LinearProblem
@@ -23,6 +23,8 @@ class IntegerLinear(UntunedKernel[LinearProblem, LinearLaunch]):
     def declines(self, problem: LinearProblem) -> str | None:
         if not problem.is_integer or problem.scales_vary_along_k or problem.zero_point:
             return "takes symmetric INT8 with row or tensor scales"
+        if problem.has_epilogue:
+            return "writes floats, and no amax"
         if not problem.layout.is_plain:
             return "reads the plain layout"
         if problem.may_overflow_int32:
@@ -44,6 +46,8 @@ class WideningLinear(UntunedKernel[LinearProblem, LinearLaunch]):
     solves = LinearProblem
 
     def declines(self, problem: LinearProblem) -> str | None:
+        if problem.has_epilogue:
+            return "writes floats, and no amax"
         return None if problem.w_block else "takes 8-bit weights"
 
     def prepare(self, problem: LinearProblem, config: None, device: torch.device) -> LinearLaunch:
@@ -59,32 +63,14 @@ def int_mm_is_fast_and_exact() -> bool:
     return bool((torch._int_mm(extremes, extremes.T) == 64 * 127 * 127).all())
 
 
-def _integer_linear(
-    problem: LinearProblem,
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor | None,
-    w_sums: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def _integer_linear(problem: LinearProblem, operands: LinearOperands) -> None:
+    x, x_scale, _, w, w_scale, _, bias, out, _, _ = operands
     sums = torch._int_mm(x.view(problem.m, problem.k), w.T)
     _finish(problem, sums.float(), x_scale, w_scale, bias, out)
 
 
-def _widening_linear(
-    problem: LinearProblem,
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor | None,
-    w_sums: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def _widening_linear(problem: LinearProblem, operands: LinearOperands) -> None:
+    x, x_scale, x_zero_point, w, w_scale, _, bias, out, _, _ = operands
     m, n, k = problem.m, problem.n, problem.k
     x, w = _widen(x.view(m, k)), problem.layout.unshuffle(w, (n, k))
     if x_scale is not None and problem.x_block is not None:

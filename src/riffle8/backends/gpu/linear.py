@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from riffle8.backends.gpu.codes import element_type, is_native, widen
+from riffle8.backends.gpu.codes import Encoding, element_type, is_native, widen
+from riffle8.backends.gpu.epilogue import epilogue_arguments, finish, output_encoding, stored_dtype
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
@@ -19,7 +19,7 @@ from riffle8.backends.gpu.program import (
     size_like,
 )
 from riffle8.backends.gpu.tiles import scale_row, scaled, tile_position
-from riffle8.backends.kernel import LinearLaunch
+from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
 from riffle8.formats import FORMATS, Format
 from riffle8.problem import LinearProblem
@@ -55,6 +55,7 @@ class _Constants:
     widens: bool  # the operands become floats of 16 bits or more before they are multiplied
     is_integer: bool
     sums_by_step: bool  # each step's sum is scaled, and added to the others in float32
+    output: Encoding | None
 
 
 @triton.jit
@@ -67,6 +68,8 @@ def _linear_kernel(
     w_sums_ptr: tl.tensor,  # [n] int32, or None
     bias_ptr: tl.tensor,  # [n], or None
     out_ptr: tl.tensor,  # [m, n]
+    out_scale_ptr: tl.tensor,  # one float32, or None
+    amax_ptr: tl.tensor,  # or None
     m: tl.tensor,
     n: tl.tensor,
     C: tl.constexpr,
@@ -128,6 +131,7 @@ def _linear_kernel(
         bias = tl.load(bias_ptr + column).to(tl.float32)
     y = scaled(sums, 1.0 if C.sums_by_step else x_scale[:, None], w_scale[None, :], bias[None, :])
     inside = (out_row < m)[:, None] & (out_column < n)[None, :]
+    y = finish(y, inside, out_scale_ptr, amax_ptr, C.output)
     tl.store(out_ptr + out_row.to(tl.int64)[:, None] * n + out_column[None, :], y, inside)
 
 
@@ -188,6 +192,7 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
             problem.is_integer,
             sums_by_step=problem.scales_vary_along_k
             or (in_short_accumulators and not problem.fast_accum),
+            output=output_encoding(problem),
         )
         with_zero_point = pointer(torch.int32 if problem.zero_point else None)
         arguments = (
@@ -198,7 +203,8 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
             pointer(torch.float32),
             with_zero_point,
             pointer(problem.bias_dtype),
-            pointer(problem.out_dtype, aligned=True),
+            pointer(stored_dtype(problem), aligned=True),
+            *epilogue_arguments(problem),
             INT32,
             size_like(problem.n),
         )
@@ -209,8 +215,8 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
     ) -> LinearLaunch:
         programs = ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
 
-        def run(*tensors: Tensor | None) -> None:
-            launch(programs, *map(address, tensors), problem.m, problem.n)
+        def run(operands: LinearOperands) -> None:
+            launch(programs, *map(address, operands), problem.m, problem.n)
 
         return run
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -33,7 +32,7 @@ from riffle8.backends.gpu.tiles import scale_row, scaled, tile_position
 from riffle8.backends.hopper.compat import tma_load, tma_store
 from riffle8.backends.hopper.descriptors import TileMap
 from riffle8.backends.hopper.operands import declines_operands, row_bytes, with_aligned_rows
-from riffle8.backends.kernel import LinearLaunch
+from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
 from riffle8.problem import LinearProblem
 
@@ -311,16 +310,8 @@ class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
         x_map, w_map, out_map = _maps(problem, config)
         programs = min(_tiles(problem, config), problem.hardware.processors)
 
-        def run(
-            x: Tensor,
-            x_scale: Tensor | None,
-            x_zero_point: Tensor | None,
-            w: Tensor,
-            w_scale: Tensor | None,
-            w_sums: Tensor | None,
-            bias: Tensor | None,
-            out: Tensor,
-        ) -> None:
+        def run(operands: LinearOperands) -> None:
+            x, x_scale, _, w, w_scale, _, bias, out, _, _ = operands
             launch(
                 programs,
                 x_map.over(with_aligned_rows(x, problem.k)),

@@ -17,7 +17,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -40,7 +39,7 @@ from riffle8.backends.gpu.tiles import scale_row, scaled
 from riffle8.backends.hopper.compat import barrier, copy_to_shared
 from riffle8.backends.hopper.operands import declines_operands, row_bytes, with_aligned_rows
 from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
-from riffle8.backends.kernel import LinearLaunch
+from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem, QuantizeLinearProblem
 
@@ -253,7 +252,7 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
         run = _bind(problem, config, launch)
         if row_bytes(problem.k) == problem.k:
             return run
-        return lambda x, *others: run(with_aligned_rows(x, problem.k), *others)
+        return lambda given: run(given._replace(x=with_aligned_rows(given.x, problem.k)))
 
 
 class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, LinearLaunch]):
@@ -328,16 +327,8 @@ def _bind(
     )
     m, n = problem.m, problem.n
 
-    def run(
-        x: Tensor,
-        x_scale: Tensor | None,
-        x_zero_point: Tensor | None,
-        w: Tensor,
-        w_scale: Tensor | None,
-        w_sums: Tensor | None,
-        bias: Tensor | None,
-        out: Tensor,
-    ) -> None:
+    def run(operands: LinearOperands) -> None:
+        x, x_scale, _, w, w_scale, _, bias, out, _, _ = operands
         launch(
             programs,
             x.data_ptr(),

@@ -19,6 +19,8 @@ def declines_operands(problem: LinearProblem) -> str | None:
         return "the tensor cores multiply OCP FP8, not fnuz"
     if problem.scales_vary_along_k:
         return "takes row or tensor scales"
+    if problem.has_epilogue:
+        return "writes floats only"
     if problem.zero_point:
         return "takes no zero point"
     if problem.may_overflow_int32:

@@ -4,10 +4,9 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from riffle8.backends.kernel import LinearLaunch, UntunedKernel
-from riffle8.backends.reference.quantize import spread_over_slab
+from riffle8.backends.kernel import LinearLaunch, LinearOperands, UntunedKernel
+from riffle8.backends.reference.quantize import quantize, spread_over_slab
 from riffle8.blocks import spread
 from riffle8.problem import LinearProblem
 
@@ -22,20 +21,24 @@ class ReferenceLinear(UntunedKernel[LinearProblem, LinearLaunch]):
         return None
 
     def prepare(self, problem: LinearProblem, config: None, device: torch.device) -> LinearLaunch:
-        return functools.partial(_linear, problem)
+        return functools.partial(_with_epilogue if problem.has_epilogue else _linear, problem)
 
 
-def _linear(
-    problem: LinearProblem,
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor | None,
-    w_sums: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def _with_epilogue(problem: LinearProblem, operands: LinearOperands) -> None:
+    y = operands.out.new_empty((problem.m, problem.n), dtype=torch.float32)
+    _linear(problem, operands._replace(out=y))
+    if operands.amax is not None:
+        operands.amax.copy_(y.abs().amax())
+    if problem.output is None or operands.out_scale is None:
+        operands.out.view(y.shape).copy_(y)
+    else:
+        quantize(
+            problem.output, y, operands.out, operands.out_scale.view(1, 1), None, None, None, None
+        )
+
+
+def _linear(problem: LinearProblem, operands: LinearOperands) -> None:
+    x, x_scale, x_zero_point, w, w_scale, _, bias, out, _, _ = operands
     m, n, k = problem.m, problem.n, problem.k
     x, out = x.view(m, k), out.view(m, n)
     w = problem.layout.unshuffle(w, (n, k))
