@@ -265,6 +265,44 @@ class RotaryProblem:
         return f"rotate {self.batch} x {self.tokens} tokens of {self.heads}"
 
 
+@dataclass(frozen=True)
+class SortProblem:
+    """Ordering the tokens' choices of experts by expert, so that each gets one run of rows."""
+
+    hardware: Capabilities
+    choices: int  # of all tokens together
+    experts: int
+    dtype: torch.dtype  # of the choices
+
+    def __str__(self) -> str:
+        return f"sort {self.choices} choices among {self.experts} experts"
+
+
+@dataclass(frozen=True)
+class ScatterQuantizeProblem(_QuantizeVariant):
+    """Quantizing each token once, and writing it to a row for each expert that it chose."""
+
+    top_k: int
+
+    def __str__(self) -> str:
+        return f"{self.quantize}, each row to {self.top_k} places"
+
+
+@dataclass(frozen=True)
+class CombineProblem:
+    """Each token's weighted sum of the rows that its experts gave."""
+
+    hardware: Capabilities
+    tokens: int
+    top_k: int
+    columns: int
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"combine {self.top_k} rows of {self.columns} for each of {self.tokens} tokens"
+
+
 Problem = (
     QuantizeProblem
     | ScaleProblem
@@ -275,4 +313,7 @@ Problem = (
     | QuantizeLinearProblem
     | GroupedLinearProblem
     | RotaryProblem
+    | SortProblem
+    | ScatterQuantizeProblem
+    | CombineProblem
 )

@@ -118,6 +118,43 @@ class GroupedLinearLaunch(Protocol):
     def __call__(self, operands: LinearOperands, offsets: Tensor, /) -> None: ...  # [E] int32
 
 
+class SortLaunch(Protocol):
+    """A stable sort. Choices that name no expert go last, past every offset."""
+
+    def __call__(
+        self,
+        choices: Tensor,  # [tokens, top_k], contiguous
+        rows: Tensor,  # int32, like choices; written with each one's place in the order
+        offsets: Tensor,  # [E] int32; written with the row at which each expert's run ends
+        /,
+    ) -> None: ...
+
+
+class ScatterQuantizeLaunch(Protocol):
+    def __call__(
+        self,
+        x: Tensor,  # [tokens, K], contiguous and 16-byte aligned
+        rows: Tensor,  # [tokens, top_k] int32, as sorting gives them
+        codes: Tensor,  # [tokens * top_k, K]; written
+        scale: Tensor,  # written for each row of codes, unless it is static
+        amax_limit: float | None,
+        /,
+    ) -> None: ...
+
+
+class CombineLaunch(Protocol):
+    """Tensors are contiguous, and y and out 16-byte aligned."""
+
+    def __call__(
+        self,
+        y: Tensor,  # [tokens * top_k, columns]
+        rows: Tensor,  # [tokens, top_k] int32, as sorting gives them
+        weights: Tensor,  # like rows
+        out: Tensor,  # [tokens, columns]; written
+        /,
+    ) -> None: ...
+
+
 class Kernel(ABC, Generic[ProblemT, ConfigT, LaunchT]):
     """One way to solve one kind of problem. Only `prepare` may touch a device."""
 

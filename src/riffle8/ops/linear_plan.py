@@ -102,31 +102,9 @@ def plan_linear(*signature: object) -> Plan:
     if 0 in (m, n, k):
         return Plan(out_shape, out_dtype, None)
 
-    product = LinearProblem(
-        hardware,
-        m,
-        n,
-        k,
-        x_dtype=kernel_dtype(call.x_dtype),
-        x_block=None if call.x_block is None else _fitted(call.x_block, m, k),
-        w_dtype=call.w_dtype,
-        w_block=_fitted(call.w_spec.block, n, k) if call.w_dtype in FORMATS else None,
-        layout=LAYOUTS[call.w_spec.layout],
-        out_dtype=out_dtype,
-        bias_dtype=None if call.bias is None else call.bias[1],
-        fast_accum=call.fast_accum,
-        returns_amax=returns_amax,
-    )
-    if call.x_block is not None or call.w_spec.input_block is None:
+    inputs, product = describe(call._replace(out_dtype=out_dtype, returns_amax=returns_amax))
+    if inputs is None:
         return Plan(out_shape, out_dtype, choose(product, call.x_device, call.backend))
-
-    inputs = _input_problem(call, product)
-    product = replace(
-        product,
-        x_dtype=call.w_dtype,
-        x_block=_fitted(inputs.block, m, k),
-        zero_point=inputs.zero_point,
-    )
     try:
         both = choose(QuantizeLinearProblem(inputs, product), call.x_device, call.backend)
     except NoKernelError as refusal:
@@ -136,6 +114,36 @@ def plan_linear(*signature: object) -> Plan:
         grid = block_grid(inputs.shape, inputs.block)
         return Plan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
     return Plan(out_shape, out_dtype, both)
+
+
+def describe(call: Signature) -> tuple[QuantizeProblem | None, LinearProblem]:
+    """The quantizing that x needs, if any, and the product, which must not be empty."""
+    (n, k), m = call.w_shape, math.prod(call.x_shape[:-1])
+    product = LinearProblem(
+        capabilities_of(call.x_device),
+        m,
+        n,
+        k,
+        x_dtype=kernel_dtype(call.x_dtype),
+        x_block=None if call.x_block is None else _fitted(call.x_block, m, k),
+        w_dtype=call.w_dtype,
+        w_block=_fitted(call.w_spec.block, n, k) if call.w_dtype in FORMATS else None,
+        layout=LAYOUTS[call.w_spec.layout],
+        out_dtype=call.out_dtype,
+        bias_dtype=None if call.bias is None else call.bias[1],
+        fast_accum=call.fast_accum,
+        returns_amax=call.returns_amax,
+    )
+    if call.x_block is not None or call.w_spec.input_block is None:
+        return None, product
+
+    inputs = _input_problem(call, product)
+    return inputs, replace(
+        product,
+        x_dtype=call.w_dtype,
+        x_block=_fitted(inputs.block, m, k),
+        zero_point=inputs.zero_point,
+    )
 
 
 def _input_problem(call: Signature, product: LinearProblem) -> QuantizeProblem:

@@ -76,12 +76,39 @@ def _linear_kernel(
 ) -> None:
     TILE_M: tl.constexpr = C.config.tile_m
     TILE_N: tl.constexpr = C.config.tile_n
-    TILE_K: tl.constexpr = C.config.tile_k
-    L: tl.constexpr = C.layout_rows
-    P: tl.constexpr = C.layout_columns
     tile_row, tile_column = tile_position(tl.program_id(0), tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N))
     out_row = tile_row * TILE_M + tl.arange(0, TILE_M)
     out_column = tile_column * TILE_N + tl.arange(0, TILE_N)
+    y = tile_product(
+        x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, w_sums_ptr, bias_ptr,
+        out_row, out_column, m, n, C,
+    )  # fmt: skip
+    inside = (out_row < m)[:, None] & (out_column < n)[None, :]
+    y = finish(y, inside, out_scale_ptr, amax_ptr, C.output)
+    tl.store(out_ptr + out_row.to(tl.int64)[:, None] * n + out_column[None, :], y, inside)
+
+
+@triton.jit
+def tile_product(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    x_zero_point_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scale_ptr: tl.tensor,
+    w_sums_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_row: tl.tensor,  # [tile_m]
+    out_column: tl.tensor,  # [tile_n]
+    m: tl.tensor,
+    n: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """One tile of the result, in float32. No row from m on, or column from n on, is read."""
+    TILE_M: tl.constexpr = C.config.tile_m
+    TILE_N: tl.constexpr = C.config.tile_n
+    TILE_K: tl.constexpr = C.config.tile_k
+    L: tl.constexpr = C.layout_rows
+    P: tl.constexpr = C.layout_columns
     # Past an edge, read the last row again: that needs no mask, and the result is not stored.
     row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
     x_rows = x_ptr + row.to(tl.int64) * C.k
@@ -129,10 +156,8 @@ def _linear_kernel(
     bias = tl.zeros([TILE_N], tl.float32)
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + column).to(tl.float32)
-    y = scaled(sums, 1.0 if C.sums_by_step else x_scale[:, None], w_scale[None, :], bias[None, :])
-    inside = (out_row < m)[:, None] & (out_column < n)[None, :]
-    y = finish(y, inside, out_scale_ptr, amax_ptr, C.output)
-    tl.store(out_ptr + out_row.to(tl.int64)[:, None] * n + out_column[None, :], y, inside)
+    x_factor = 1.0 if C.sums_by_step else x_scale[:, None]
+    return scaled(sums, x_factor, w_scale[None, :], bias[None, :])
 
 
 class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
