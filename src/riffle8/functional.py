@@ -11,6 +11,7 @@ from riffle8.formats import FORMATS, HALF_DTYPES, Format, dtype_name, resolve_fo
 from riffle8.hardware import uses_fnuz
 from riffle8.layouts import layout_named
 from riffle8.ops import add_rmsnorm_quantize as norm_ops
+from riffle8.ops import grouped_linear as grouped_ops
 from riffle8.ops import linear as linear_ops
 from riffle8.ops import quantize as quantize_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
@@ -181,6 +182,21 @@ def linear(
     return (y, amax) if return_amax else y
 
 
+def grouped_linear(
+    x: Tensor, w: PackedTensor, offsets: Tensor, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x[start:end] @ w[e].T` for each expert e, with x `[T, K]` and w `[E, N, K]`.
+
+    x is quantized as in `linear`. Rows past the last group become zeros.
+
+    offsets: `[E]` integers on w's device, the row at which each expert's group ends. They are
+        read there, and so are not checked: each is held between the one before it and T.
+    """
+    weight, (operand, scale, block) = oriented(_packed("w", w)), _operand(x)
+    check_tensor("offsets", offsets)
+    return grouped_ops.grouped_linear(operand, scale, block, weight, offsets, out_dtype or x.dtype)
+
+
 def add_rmsnorm_quantize(
     x: Tensor,
     residual: Tensor | None,
@@ -249,7 +265,11 @@ def explain_linear(
     w = _packed("w", w)
     weight = oriented(w)
     dtype = _output_dtype(out_dtype, x)
-    text = str(linear_ops.plan(operand, block, weight, bias, dtype, fast_accum))
+    if len(weight.shape) == 3:  # the offsets' values have no part in the choice
+        offsets = weight.packed.new_empty(weight.shape[0], dtype=torch.int32)
+        text = str(grouped_ops.plan(operand, block, weight, offsets, dtype))
+    else:
+        text = str(linear_ops.plan(operand, block, weight, bias, dtype, fast_accum))
     if w._transposed:
         text += "\nw is a transposed view, which each call copies; r8.preshuffle(w) does that once"
     return text

@@ -1,6 +1,7 @@
 """Kernels for a CPU: those of the native core, then products made of torch's own kernels."""
 
 from riffle8.backends.cpu.add_rmsnorm_quantize import NativeNormQuantize
+from riffle8.backends.cpu.grouped_linear import GROUPED_KERNELS
 from riffle8.backends.cpu.linear import NativeLinear, NativeQuantizeLinear
 from riffle8.backends.cpu.linear_torch import IntegerLinear, WideningLinear
 from riffle8.backends.cpu.quantize import NativeQuantize
@@ -16,4 +17,5 @@ KERNELS = (
     NativeLinear(),
     IntegerLinear(),
     WideningLinear(),
+    *GROUPED_KERNELS,
 )

@@ -3,6 +3,7 @@
 from riffle8.backends.gpu.add_rmsnorm_quantize import TritonNormQuantize
 from riffle8.backends.gpu.compute_scale import TritonScale
 from riffle8.backends.gpu.dequantize import TritonDequantize
+from riffle8.backends.gpu.grouped_linear import TritonGroupedLinear
 from riffle8.backends.gpu.linear import TritonLinear
 from riffle8.backends.gpu.quantize import TritonQuantize, TritonSiluQuantize
 from riffle8.backends.gpu.quantize_blocks import TritonBlockQuantize
@@ -18,4 +19,5 @@ KERNELS = (
     TritonSiluQuantize(),
     TritonRotary(),
     TritonLinear(),
+    TritonGroupedLinear(),
 )

@@ -1,6 +1,7 @@
 """The definition of every operation, in PyTorch alone, and the last resort on any device."""
 
 from riffle8.backends.reference.add_rmsnorm_quantize import ReferenceNormQuantize
+from riffle8.backends.reference.grouped_linear import ReferenceGroupedLinear
 from riffle8.backends.reference.linear import ReferenceLinear
 from riffle8.backends.reference.quantize import (
     ReferenceDequantize,
@@ -18,4 +19,5 @@ KERNELS = (
     ReferenceSiluQuantize(),
     ReferenceRotary(),
     ReferenceLinear(),
+    ReferenceGroupedLinear(),
 )
