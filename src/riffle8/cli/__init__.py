@@ -13,6 +13,8 @@ from riffle8.cli.eval import eval_command
 from riffle8.cli.generate import generate
 from riffle8.cli.info import info
 from riffle8.cli.inspect import inspect
+from riffle8.cli.profile import profile_command
+from riffle8.tools.profile import DeviceFaultError
 
 app = typer.Typer(
     help="Run PyTorch models with 8-bit weights and activations.",
@@ -22,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(info)
+app.command("profile")(profile_command)
 app.command()(convert)
 app.command()(inspect)
 app.command("eval")(eval_command)
@@ -50,7 +53,7 @@ def _run() -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="riffle8", standalone_mode=False) or 0)
     except _UsageError as error:
         _fail(f"{error.format_message()} (see riffle8 --help)", status=2)
-    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, torch.OutOfMemoryError, DeviceFaultError) as error:
         _fail(str(error), status=1)
 
 

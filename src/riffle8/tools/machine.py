@@ -12,6 +12,7 @@ from riffle8.formats import dtype_name
 from riffle8.hardware import capabilities_of
 from riffle8.nn.scheme import default_scheme_name
 from riffle8.ops.storage import best_layout
+from riffle8.ops.tuning import device_name
 
 
 def describe_machine() -> dict[str, Any]:
@@ -23,6 +24,16 @@ def describe_machine() -> dict[str, Any]:
         "devices": [_describe(device) for device in (*gpus, torch.device("cpu"))],
         "native_core": _describe_core(),
     }
+
+
+def describe_setting(device: torch.device) -> dict[str, Any]:
+    """What a measurement on `device` depends on."""
+    name, packages = device_name(device), ["riffle8", "torch"]
+    if device.type == "cpu":
+        name += f", threads: {torch.get_num_threads()}"
+    else:
+        packages.append("triton")
+    return {"device": name, "versions": {package: _version(package) for package in packages}}
 
 
 def _describe_core() -> dict[str, Any]:
