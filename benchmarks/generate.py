@@ -44,10 +44,10 @@ def speeds(models: dict[str, Any], call: Callable[[Any], object], count: int) ->
     return {name: count / statistics.median(each[name] for each in rounds) for name in models}
 
 
-def print_step_profile(model: Any) -> None:
+def print_step_profile(model: Any, batch: int) -> None:
     """Where a step's time goes. Kernels overlap, so each is charged up to the moment it ends."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        r8.generate(model, tokens(1, PROMPT_TOKENS), max_new_tokens=12)
+        r8.generate(model, tokens(batch, PROMPT_TOKENS), max_new_tokens=12)
     events = [each for each in profile.events() if each.device_type.name == "CUDA"]
     events.sort(key=lambda each: each.time_range.end)
     picks = [index for index, each in enumerate(events) if "ArgMax" in each.name]
@@ -60,8 +60,8 @@ def print_step_profile(model: Any) -> None:
         times["waiting for the host"] += idle
         times[event.name[:70]] += event.time_range.end - before.time_range.end - idle
         counts[event.name[:70]] += 1
-    print(f"\nOne step under the profiler: {times.total() / steps:.0f} µs")
-    for name, total in times.most_common(10):
+    print(f"\nOne step at batch {batch}, under the profiler: {times.total() / steps:.0f} µs")
+    for name, total in times.most_common(14):
         print(f"{total / steps:7.0f} µs {counts[name] / steps:5.0f} launches  {name}")
 
 
@@ -114,7 +114,8 @@ def main() -> None:
             print(f"{title}, {name}: {speed:.1f} tokens/s, {ratio:.2f}x bf16", flush=True)
     if options.json:
         options.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": results}))
-    print_step_profile(models["fp8"])
+    for batch in (1, 32):
+        print_step_profile(models["fp8"], batch)
 
 
 if __name__ == "__main__":

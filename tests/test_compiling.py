@@ -14,6 +14,7 @@ from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import (
     DequantizeProblem,
+    GroupedLinearProblem,
     Heads,
     LinearProblem,
     NormQuantizeProblem,
@@ -45,10 +46,13 @@ def fused(m, dtype=E4M3, k=4096):
 
 
 FP8_WGMMA, INT8_WGMMA = r"wgmma\S+f32\.e4m3\.e4m3", r"wgmma\S+s32\.s8\.s8"
+BLOCKS = {"x_block": (1, 128), "w_block": (128, 128)}
+WEIGHT_ONLY = {"x_dtype": BF16, "x_block": None}
 WIDE_LOAD = r"ld\.global\.v4"
+FP8_OUTPUT = r"cvt\.rn\.satfinite\.e4m3x2\.f32"
 HEADS = Heads(32, 8, 128, 4096, 5120, 6144)
 CASES = [
-    ("gpu.quantize", rows(64), r"cvt\.rn\.satfinite\.e4m3x2\.f32"),
+    ("gpu.quantize", rows(64), FP8_OUTPUT),
     ("gpu.quantize", rows(64, INT8, 34816, amax_limit=True, masks_rows=True), r"max\.NaN"),
     ("gpu.quantize", rows(64, E4M3_FNUZ, block=(1, 128), scaling="given"), r"ld\.global\.v4"),
     ("gpu.quantize", rows(64, INT8, zero_point=True), r"min\.NaN"),
@@ -67,8 +71,8 @@ CASES = [
     ("gpu.rotary", RotaryProblem(H100, 1, 1, HEADS, BF16, 128, 1, 256, True, True), WIDE_LOAD),
     ("gpu.linear", product(4096), FP8_WGMMA),
     ("gpu.linear", product(4096, INT8, zero_point=True), INT8_WGMMA),
-    ("gpu.linear", product(64, x_block=(1, 128), w_block=(128, 128)), FP8_WGMMA),
-    ("gpu.linear", product(1, x_dtype=BF16, x_block=None), r"mma\S+bf16"),
+    ("gpu.linear", product(64, **BLOCKS), FP8_WGMMA),
+    ("gpu.linear", product(1, **WEIGHT_ONLY), r"mma\S+bf16"),
     ("gpu.linear", product(16, E4M3_FNUZ, k=200), r"mma\S+f16"),
     ("hopper.quantize_linear_small_m", fused(1), FP8_WGMMA),
     ("hopper.quantize_linear_small_m", fused(1, INT8, 14336), INT8_WGMMA),
@@ -79,6 +83,14 @@ CASES = [
     ("hopper.linear_large_m", product(4096, bias_dtype=BF16), FP8_WGMMA),
     ("hopper.linear_large_m", product(4096, INT8, n=4100), INT8_WGMMA),
     ("hopper.linear_large_m", product(128, out_dtype=torch.float32, fast_accum=True), FP8_WGMMA),
+    ("hopper.linear_large_m", product(4096, **BLOCKS), FP8_WGMMA),
+    ("hopper.linear_large_m", product(16, k=10944, **BLOCKS), FP8_WGMMA),
+    ("hopper.linear_large_m", product(256, INT8, n=128, k=16384, zero_point=True), INT8_WGMMA),
+    ("hopper.linear_large_m", product(4096, out_dtype=E4M3, returns_amax=True), FP8_OUTPUT),
+    ("hopper.linear_weight_only", product(16, **WEIGHT_ONLY), r"mma\S+bf16"),
+    ("hopper.grouped_linear", GroupedLinearProblem(product(32768, n=1536, k=2048), 128), FP8_WGMMA),
+    ("gpu.grouped_linear", GroupedLinearProblem(product(32768, n=1536, k=2048), 128), FP8_WGMMA),
+    ("gpu.linear_split_k", product(16, INT8, n=512, zero_point=True, **BLOCKS), r"mma\S+s8"),
 ]
 
 
@@ -119,7 +131,7 @@ def test_plain_triton_compiles_for_other_gpus(arch):
         ("gpu.quantize", rows, range(1, 5000), 2),
         ("gpu.linear", product, range(1, 5000), 4),
         ("hopper.linear_small_m", product, range(1, 65), 4),
-        ("hopper.linear_large_m", product, range(65, 5000), 3),
+        ("hopper.linear_large_m", product, range(65, 5000), 6),
     ],
 )
 def test_a_new_m_compiles_nothing_within_its_range(name, make, row_counts, most):

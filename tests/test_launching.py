@@ -4,14 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_product, exact_values, kernels, packed_weight, relative_error
+from support import E4M3, E5M2, assert_product, exact_values, kernels, packed_weight, relative_error
 
 import riffle8 as r8
-from riffle8.backends import BACKENDS
-from riffle8.backends.kernel import LinearOperands
-from riffle8.ops import linear as linear_ops
-from riffle8.problem import LinearProblem, QuantizeLinearProblem
-from riffle8.tensor import storage_of
+from riffle8.tools.profile import Workload, precompile, profile
 
 pytestmark = pytest.mark.gpu
 each_size = pytest.mark.parametrize("m", [1, 16, 200])
@@ -36,35 +32,25 @@ def test_one_preshuffled_weight_serves_every_m(dtype):
         assert_product(r8.linear(x, w), r8.quantize(x, dtype), w)
 
 
-@pytest.mark.parametrize("dtype", ["fp8", "int8"])
-@pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 9001, 1160), (13, 9001, 1160), (50, 9000, 1152), (700, 9000, 1160)]
-)
-def test_every_configuration_is_right_and_writes_only_its_output(dtype, m, n, k):
-    w, x, bias = packed_weight(n, k, "cuda", dtype), floats(m, k), floats(1, n)[0]
-    q, tried = r8.quantize(x, dtype), 0
-    inputs = {QuantizeLinearProblem: (x, None, None), LinearProblem: (q.codes, q.scale, q.block)}
-    for kind, (operand, scale, block) in inputs.items():
-        problem = linear_ops.plan(
-            operand, block, storage_of(w), bias, x.dtype, False
-        ).multiply.problem
-        backends = (each for each in BACKENDS.values() if each.runs_on(problem.hardware))
-        for kernel in (kernel for backend in backends for kernel in backend.kernels):
-            if not (kernel.solves is kind and isinstance(problem, kind)) or kernel.declines(
-                problem
-            ):
-                continue
-            for config in kernel.configs(problem):
-                guarded = torch.full(
-                    (m * n + 2 * 4096,), float("nan"), device="cuda", dtype=x.dtype
-                )
-                out = guarded[4096:-4096].view(m, n)
-                launch = kernel.prepare(problem, config, x.device)
-                launch(LinearOperands(operand, scale, None, w.packed, w.scale, None, bias, out))
-                assert_product(out, q, w, bias)
-                assert guarded.isnan().sum() == 2 * 4096, (kernel.name, config)
-                tried += 1
-    assert tried > 1
+VARIANTS = {
+    "fp8": {},
+    "from bf16": {"x_dtype": torch.bfloat16},
+    "int8": {"w_dtype": torch.int8, "x_dtype": torch.int8, "zero_point": True},
+    "blocks": {"w_block": (128, 128)},
+    "fast, to fp8": {"x_dtype": E5M2, "fast_accum": True, "out_dtype": E4M3, "amax": True},
+    "weight-only": {"x_dtype": torch.bfloat16, "weight_only": True, "w_block": (128, 128)},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 9001, 1160), (50, 1000, 4744), (700, 9008, 1160)])
+def test_every_configuration_is_right_and_writes_only_its_output(variant, m, n, k, monkeypatch):
+    monkeypatch.setattr(precompile, "_spare_cores", lambda: 0)  # the other tests have them
+    options = {"w_dtype": E4M3, "x_dtype": E4M3, "bias_dtype": torch.bfloat16} | VARIANTS[variant]
+    device = torch.device("cuda", 0)
+    (found,) = profile([Workload(m, n, k, **options)], device, with_peers=False, rounds=1)
+    assert [(str(each.candidate), each.reason) for each in found.kernels if each.reason] == []
+    assert found.untuned.name != "reference.linear"
 
 
 @each_size

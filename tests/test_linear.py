@@ -101,13 +101,21 @@ def test_any_shape_block_and_layout(target, dtype, data):
 @pytest.mark.parametrize("m", [4, 200])
 @pytest.mark.parametrize(
     ("x_block", "w_block"),
-    [("tensor", "tensor"), ((1, 128), (128, 128)), ((1, 64), "row"), ("row", (1, 128))],
+    [
+        ("tensor", "tensor"),
+        ((1, 128), (128, 128)),
+        ((1, 64), "row"),
+        ("row", (1, 128)),
+        ((3, 256), (48, 128)),
+    ],
     ids=str,
 )
 def test_tensor_and_block_scales_run_on_a_kernel(target, dtype, m, x_block, w_block):
     x, w = operands(target, m, 200, 448, dtype, x_block, w_block)
-    assert ("reference.linear" in kernels(x, w, out_dtype=F32)) == (target.backend == "reference")
-    assert_native(target, x, w, out_dtype=F32)
+    if (target.backend, x_block) == ("hopper", (1, 64)):
+        assert kernels(x, w, out_dtype=F32) == ["gpu.linear"]
+    else:
+        assert_runs_on(target, x, w, out_dtype=F32)
     assert_product(r8.linear(x, w, out_dtype=F32), x, w)
 
 
@@ -129,7 +137,8 @@ def test_every_weight_code_has_its_value(target, dtype):
     layout = "cpu" if target.isa else "hopper"
     w = r8.to_dialect(r8.preshuffle(r8.from_codes(codes, 1.0, "tensor"), layout), dtype)
     one = torch.ones(1, 1, device=target.device)
-    assert_equal(r8.linear(one, w.with_inputs(None)), codes.float().T)
+    for each in (one, one.half(), one.bfloat16()):
+        assert_equal(r8.linear(each, w.with_inputs(None), out_dtype=F32), codes.float().T)
     assert_equal(r8.linear(r8.quantize(one, dtype, "tensor", scale=1.0), w), codes.float().T)
 
 
@@ -161,6 +170,8 @@ def test_many_small_terms_are_not_lost(target, m):
 def test_int8_sums_neither_saturate_nor_wrap(target, code, k):
     codes = torch.full((32, k), code, dtype=torch.int8, device=target.device)
     q = r8.from_codes(codes, 1.0, "tensor", dtype=F32)
+    if target.backend in ("gpu", "hopper"):
+        assert kernels(q, r8.preshuffle(q)) != ["reference.linear"]
     assert (r8.linear(q, r8.preshuffle(q)) == float(code * code * k)).all()
 
 
@@ -243,16 +254,18 @@ def test_empty_products(target, m, n, k):
 
 @fp8_and_int8
 @pytest.mark.parametrize("block", ["row", (128, 128)])
-@pytest.mark.parametrize("float_dtype", [torch.bfloat16, F32], ids=str)
+@pytest.mark.parametrize("float_dtype", [torch.bfloat16, torch.float16, F32], ids=str)
 def test_weight_only(target, dtype, block, float_dtype):
     w = packed_weight(200, 384, target.device, dtype, block).with_inputs(None)
-    for m in (1, 150):
+    for m in (1, 13, 32, 150):
         x = torch.randn(m, 384, device=target.device, dtype=float_dtype)
         assert len(kernels(x, w, out_dtype=F32)) == 1
         assert ("reference.linear" in kernels(x, w, out_dtype=F32)) == (
             target.backend == "reference"
         )
         assert_native(target, x, w, out_dtype=F32)
+        if target.backend == "hopper" and m <= 32 and float_dtype != F32:
+            assert kernels(x, w, out_dtype=F32) == ["hopper.linear_weight_only"]
         assert relative_error(r8.linear(x, w, out_dtype=F32), x.double() @ exact_values(w).T) < 1e-5
 
 
@@ -300,29 +313,75 @@ def test_a_static_scale_saturates_as_checkpoints_do(target, dtype, zero_point, e
 
 
 @pytest.mark.parametrize("preshuffled", [False, True])
-@pytest.mark.parametrize("group", [256, 64])
-def test_computed_zero_points(target, preshuffled, group):
+@pytest.mark.parametrize(("m", "group"), [(1, 256), (20, 256), (150, 256), (20, 64)])
+def test_computed_zero_points(target, preshuffled, m, group):
     w = r8.quantize(torch.randn(40, 256, device=target.device), "int8")
     w = (r8.preshuffle(w) if preshuffled else w).with_inputs(
         r8.InputRule((1, group), symmetric=False)
     )
-    x = torch.rand(20, 256) * 4 - 1
-    groups = x.view(20, -1, group)
+    x = torch.rand(m, 256) * 4 - 1
+    groups = x.view(m, -1, group)
     low, high = groups.amin(2, True).clamp_max(0), groups.amax(2, True).clamp_min(0)
     scale = (high - low) / 255
     zero_point = (-128 - low / scale).round()
     rounded = ((groups / scale).round() + zero_point).clamp(-128, 127) - zero_point
-    expected = (rounded.double() * scale).view(20, 256) @ exact_values(w).cpu().T
+    expected = (rounded.double() * scale).view(m, 256) @ exact_values(w).cpu().T
+    if preshuffled and target.backend in ("gpu", "hopper"):
+        backend = target.backend if group == 256 else "gpu"
+        assert kernels(x.to(target.device), w)[-1].startswith(backend)
     assert relative_error(r8.linear(x.to(target.device), w), expected) < 1e-6
 
 
 @pytest.mark.parametrize("out_dtype", [E4M3, E5M2_FNUZ, torch.int8], ids=str)
-def test_8_bit_output_and_amax(target, out_dtype):
-    x, w = operands(target, 20, 72, 256)
-    exact = r8.linear(x, w, out_dtype=F32)
-    y, amax = r8.linear(x, w, out_dtype=out_dtype, out_scale=0.25, return_amax=True)
-    assert_same_packed(y, r8.quantize(exact, out_dtype, "tensor", scale=0.25))
-    assert (y.dtype, amax.item()) == (torch.bfloat16, exact.abs().max().item())
+@pytest.mark.parametrize(("m", "n"), [(2, 72), (20, 72), (150, 80)])
+def test_8_bit_output_and_amax(target, out_dtype, m, n):
+    x, w = operands(target, m, n, 256)
+    floats, bias = x.dequantize(torch.bfloat16), torch.randn(n, device=target.device)
+    for each, weight in ((x, w), (floats, w), (floats, w.with_inputs(None))):
+        exact = r8.linear(each, weight, bias, out_dtype=F32)
+        y, amax = r8.linear(
+            each, weight, bias, out_dtype=out_dtype, out_scale=0.25, return_amax=True
+        )
+        assert_same_packed(y, r8.quantize(exact, out_dtype, "tensor", scale=0.25))
+        assert (y.dtype, amax.item()) == (torch.bfloat16, exact.abs().max().item())
+    if target.device == "cuda":  # the product's own kernel writes the codes
+        assert f"to {str(out_dtype).removeprefix('torch.')}" in r8.explain(
+            x, w, out_dtype=out_dtype
+        )
+        assert_runs_on(target, x, w, out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize("m", [3, 150])
+def test_amax_sees_nan_and_nothing_past_the_edges(target, m):
+    w = packed_weight(70, 128, target.device)
+    x = torch.ones(m, 128, device=target.device)
+    bias = -r8.linear(x, w)[0]  # a row that does not exist would give the bias alone
+    y, amax = r8.linear(x, w, bias, return_amax=True)
+    assert amax == y.abs().max() < 1e-3 * bias.abs().max()
+    x[-1, 5] = float("nan")
+    assert r8.linear(x, w, return_amax=True)[1].isnan()
+
+
+@fp8_and_int8
+@pytest.mark.parametrize("block", ["row", (128, 128)], ids=str)
+def test_a_narrow_weight_with_a_long_k_is_split(target, dtype, block):
+    x, w = operands(target, 100, 130, 20000, dtype, "row" if block == "row" else (1, 128), block)
+    bias = torch.randn(130, device=target.device)
+    if target.backend in ("gpu", "hopper"):
+        assert_runs_on(target, x, w, bias, out_dtype=F32)
+        assert re.search("splits=[2-9]", r8.explain(x, w, bias, out_dtype=F32))
+    y = r8.linear(x, w, bias, out_dtype=F32)
+    assert_product(y, x, w, bias)
+    assert same_bits(r8.linear(x, w, bias, out_dtype=F32), y)
+
+
+@pytest.mark.parametrize("m", [3, 150])
+def test_a_nan_in_the_weight_stays_in_its_column(target, m):
+    """K ends inside a stage, so a careless kernel would go on into the next rows' codes."""
+    values = torch.randn(256, 384, device=target.device)
+    values[128, 0] = float("nan")
+    x, w = torch.randn(m, 384, device=target.device), r8.preshuffle(r8.quantize(values))
+    assert r8.linear(x, w).isnan().any(0).nonzero().flatten().tolist() == [128]
 
 
 def test_gradients_reach_x_and_the_bias_through_the_dequantized_weight(target):

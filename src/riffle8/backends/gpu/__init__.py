@@ -5,6 +5,7 @@ from riffle8.backends.gpu.compute_scale import TritonScale
 from riffle8.backends.gpu.dequantize import TritonDequantize
 from riffle8.backends.gpu.grouped_linear import TritonGroupedLinear
 from riffle8.backends.gpu.linear import TritonLinear
+from riffle8.backends.gpu.linear_split_k import TritonSplitLinear
 from riffle8.backends.gpu.quantize import TritonQuantize, TritonSiluQuantize
 from riffle8.backends.gpu.quantize_blocks import TritonBlockQuantize
 from riffle8.backends.gpu.rotary import TritonRotary
@@ -18,6 +19,7 @@ KERNELS = (
     TritonNormQuantize(),
     TritonSiluQuantize(),
     TritonRotary(),
+    TritonSplitLinear(),
     TritonLinear(),
     TritonGroupedLinear(),
 )

@@ -180,6 +180,9 @@ def widen(codes: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.ten
             values = tl.where(magnitude == 0x7F, float("nan"), values)
     elif codes.dtype.is_fp8():
         values = codes.to(tl.float16)  # the one conversion that every FP8 GPU has
+    elif codes.dtype == tl.int8:
+        # The inverse of `round_to_even`. A conversion instruction runs at an eighth of this rate.
+        values = (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
     else:
         values = codes
     return values.to(DTYPE)

@@ -4,12 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 
-from riffle8.backends.gpu.codes import Encoding, element_type, is_native, widen
-from riffle8.backends.gpu.epilogue import epilogue_arguments, finish, output_encoding, stored_dtype
+from riffle8.backends.gpu.codes import element_type, is_native, widen
+from riffle8.backends.gpu.epilogue import (
+    Epilogue,
+    apply_terms,
+    column_terms,
+    finish,
+    operand_arguments,
+    row_terms,
+    stored_dtype,
+)
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
@@ -18,7 +25,8 @@ from riffle8.backends.gpu.program import (
     pointer,
     size_like,
 )
-from riffle8.backends.gpu.tiles import scale_row, scaled, tile_position
+from riffle8.backends.gpu.split_k import sums_dtype
+from riffle8.backends.gpu.tiles import scale_row, tile_position
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
 from riffle8.formats import FORMATS, Format
@@ -35,6 +43,10 @@ class LinearConfig:
     tile_k: int
     warps: int
     stages: int
+    splits: int = 1  # of K, among programs
+
+    def tiles(self, problem: LinearProblem) -> int:
+        return ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,11 @@ class _Constants:
     config: LinearConfig
     k: int
     padded_k: int
+    steps: int  # in a split
     layout_rows: int
     layout_columns: int
     x_format: Format | None
     w_format: Format | None
-    x_block_rows: int | None
-    w_block_rows: int | None
     x_block_k: int
     w_block_k: int
     x_k_blocks: int
@@ -55,7 +66,7 @@ class _Constants:
     widens: bool  # the operands become floats of 16 bits or more before they are multiplied
     is_integer: bool
     sums_by_step: bool  # each step's sum is scaled, and added to the others in float32
-    output: Encoding | None
+    epilogue: Epilogue
 
 
 @triton.jit
@@ -76,15 +87,23 @@ def _linear_kernel(
 ) -> None:
     TILE_M: tl.constexpr = C.config.tile_m
     TILE_N: tl.constexpr = C.config.tile_n
-    tile_row, tile_column = tile_position(tl.program_id(0), tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N))
+    tile, split = tl.program_id(0) // C.config.splits, tl.program_id(0) % C.config.splits
+    tile_row, tile_column = tile_position(tile, tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N))
     out_row = tile_row * TILE_M + tl.arange(0, TILE_M)
     out_column = tile_column * TILE_N + tl.arange(0, TILE_N)
-    y = tile_product(
-        x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, w_sums_ptr, bias_ptr,
-        out_row, out_column, m, n, C,
-    )  # fmt: skip
     inside = (out_row < m)[:, None] & (out_column < n)[None, :]
-    y = finish(y, inside, out_scale_ptr, amax_ptr, C.output)
+    if C.config.splits == 1:
+        y = tile_product(
+            x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, w_sums_ptr, bias_ptr,
+            out_row, out_column, m, n, C,
+        )  # fmt: skip
+        y = finish(y, inside, out_scale_ptr, amax_ptr, C.epilogue.output)
+    else:
+        row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
+        y = _tile_sums(
+            x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, row, column, split, C
+        )
+        out_ptr += split.to(tl.int64) * m * n
     tl.store(out_ptr + out_row.to(tl.int64)[:, None] * n + out_column[None, :], y, inside)
 
 
@@ -104,31 +123,43 @@ def tile_product(
     C: tl.constexpr,
 ) -> tl.tensor:
     """One tile of the result, in float32. No row from m on, or column from n on, is read."""
-    TILE_M: tl.constexpr = C.config.tile_m
-    TILE_N: tl.constexpr = C.config.tile_n
+    # Past an edge, read the last row again: that needs no mask, and the result is not stored.
+    row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
+    sums = _tile_sums(x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, row, column, 0, C)
+    of_rows = row_terms(x_scale_ptr, x_zero_point_ptr, row, C.epilogue)
+    of_columns = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, column, C.epilogue)
+    return apply_terms(sums, of_rows, of_columns, 0, C.epilogue)
+
+
+@triton.jit
+def _tile_sums(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    x_zero_point_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scale_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    split: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Over one split of K, with whatever varies along K applied."""
     TILE_K: tl.constexpr = C.config.tile_k
     L: tl.constexpr = C.layout_rows
     P: tl.constexpr = C.layout_columns
-    # Past an edge, read the last row again: that needs no mask, and the result is not stored.
-    row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
     x_rows = x_ptr + row.to(tl.int64) * C.k
     w_rows = w_ptr + (column // L).to(tl.int64) * (L * C.padded_k) + column % L * P
-    x_scale_row, w_scale_row = scale_row(row, C.x_block_rows), scale_row(column, C.w_block_rows)
-
-    x_scale = tl.full([TILE_M], 1.0, tl.float32)
-    w_scale = tl.full([TILE_N], 1.0, tl.float32)
-    if x_scale_ptr is not None and C.x_k_blocks == 1:
-        x_scale = tl.load(x_scale_ptr + x_scale_row)
-    if w_scale_ptr is not None and C.w_k_blocks == 1:
-        w_scale = tl.load(w_scale_ptr + w_scale_row)
+    x_scales = scale_row(row, C.epilogue.x_block_rows).to(tl.int64) * C.x_k_blocks
+    w_scales = scale_row(column, C.epilogue.w_block_rows).to(tl.int64) * C.w_k_blocks
 
     PRODUCT: tl.constexpr = tl.int32 if C.is_integer else tl.float32
-    sums = tl.zeros([TILE_M, TILE_N], tl.float32 if C.sums_by_step else PRODUCT)
-    for step in range(tl.cdiv(C.k, TILE_K)):
-        k = step * TILE_K + tl.arange(0, TILE_K)
+    sums = tl.zeros([C.config.tile_m, C.config.tile_n], tl.float32 if C.sums_by_step else PRODUCT)
+    for step in range(C.steps):
+        first = (split * C.steps + step) * TILE_K
+        k = first + tl.arange(0, TILE_K)
         x_tile = x_rows[:, None] + k[None, :]
         w_tile = w_rows[:, None] + (k if L == 1 else k // P * (L * P) + k % P)[None, :]
-        if C.k % TILE_K == 0:
+        if C.config.splits * C.steps * TILE_K == C.k:
             x, w = tl.load(x_tile), tl.load(w_tile)
         else:
             x = tl.load(x_tile, k[None, :] < C.k, 0.0)
@@ -138,26 +169,25 @@ def tile_product(
             x, w = widen(x, C.x_format, WIDE), widen(w, C.w_format, WIDE)
 
         if C.sums_by_step:
-            factor = x_scale
-            if C.x_k_blocks > 1:
-                block = step * TILE_K // C.x_block_k
-                factor = tl.load(x_scale_ptr + x_scale_row.to(tl.int64) * C.x_k_blocks + block)
-            part = tl.dot(x, w.T, out_dtype=PRODUCT, input_precision="ieee").to(tl.float32)
+            part = tl.dot(x, w.T, out_dtype=PRODUCT, input_precision="ieee")
+            x_scale = x_scales + tl.minimum(first // C.x_block_k, C.x_k_blocks - 1)
+            if x_zero_point_ptr is not None:
+                part -= (
+                    tl.load(x_zero_point_ptr + x_scale)[:, None]
+                    * tl.sum(w.to(tl.int32), 1)[None, :]
+                )
+            part = part.to(tl.float32)
             if C.w_k_blocks > 1:
-                block = step * TILE_K // C.w_block_k
-                part *= tl.load(w_scale_ptr + w_scale_row * C.w_k_blocks + block)[None, :]
-            sums += part * factor[:, None]
+                block = tl.minimum(first // C.w_block_k, C.w_k_blocks - 1)
+                part *= tl.load(w_scale_ptr + w_scales + block)[None, :]
+            if C.x_k_blocks > 1:
+                sums += part * tl.load(x_scale_ptr + x_scale)[:, None]
+            else:
+                # Triton would fold a bare addition into the product, and so into its short sums.
+                sums = tl.fma(part, 1.0, sums)
         else:
             sums = tl.dot(x, w.T, sums, out_dtype=PRODUCT, input_precision="ieee")
-
-    if x_zero_point_ptr is not None:
-        zero_point = tl.load(x_zero_point_ptr + x_scale_row)
-        sums -= zero_point[:, None] * tl.load(w_sums_ptr + column)[None, :]
-    bias = tl.zeros([TILE_N], tl.float32)
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + column).to(tl.float32)
-    x_factor = 1.0 if C.sums_by_step else x_scale[:, None]
-    return scaled(sums, x_factor, w_scale[None, :], bias[None, :])
+    return sums
 
 
 class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
@@ -165,14 +195,15 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
     solves = LinearProblem
 
     def declines(self, problem: LinearProblem) -> str | None:
+        if problem.may_overflow_int32 and not problem.scales_vary_along_k:
+            return "sums of this length can overflow int32"
+        return self._declines_operands(problem)
+
+    def _declines_operands(self, problem: LinearProblem) -> str | None:
         if problem.w_block is None:
             return "takes 8-bit weights"
         if _longest_step(problem) < _SHORTEST_STEP:
             return f"scale blocks must span a multiple of {_SHORTEST_STEP} along K"
-        if problem.zero_point and problem.scales_vary_along_k:
-            return "takes a zero point only with row or tensor scales"
-        if problem.may_overflow_int32 and not problem.scales_vary_along_k:
-            return "sums of this length can overflow int32"
         if problem.is_integer and not problem.hardware.int8:
             return f"{problem.hardware.arch} is not known to multiply INT8"
         if max(problem.m, problem.n, problem.layout.tile_rows * problem.padded_k) >= 2**31:
@@ -203,12 +234,11 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
             config,
             problem.k,
             problem.padded_k,
+            ceil_div(problem.k, config.tile_k * config.splits),
             layout.tile_rows,
             layout.tile_bytes,
             FORMATS.get(problem.x_dtype),
             FORMATS.get(problem.w_dtype),
-            problem.x_block_rows,
-            problem.w_block_rows,
             problem.x_block[1] if problem.x_block else problem.k,
             problem.w_block[1] if problem.w_block else problem.k,
             problem.x_k_blocks,
@@ -217,28 +247,21 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
             problem.is_integer,
             sums_by_step=problem.scales_vary_along_k
             or (in_short_accumulators and not problem.fast_accum),
-            output=output_encoding(problem),
+            epilogue=Epilogue.of(problem),
         )
-        with_zero_point = pointer(torch.int32 if problem.zero_point else None)
-        arguments = (
-            pointer(element_type(problem.x_dtype, hardware), aligned=True),
-            pointer(None if problem.weight_only else torch.float32),
-            with_zero_point,
-            pointer(element_type(problem.w_dtype, hardware), aligned=True),
-            pointer(torch.float32),
-            with_zero_point,
-            pointer(problem.bias_dtype),
-            pointer(stored_dtype(problem), aligned=True),
-            *epilogue_arguments(problem),
-            INT32,
-            size_like(problem.n),
+        x, w = (
+            pointer(element_type(each, hardware), aligned=True)
+            for each in (problem.x_dtype, problem.w_dtype)
         )
+        out = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
+        operands = operand_arguments(problem, x, w, pointer(out, aligned=True))
+        arguments = (*operands, INT32, size_like(problem.n))
         return Program(_linear_kernel, arguments, constants, config.warps, config.stages)
 
     def bind(
         self, problem: LinearProblem, config: LinearConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
-        programs = ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
+        programs = config.tiles(problem) * config.splits
 
         def run(operands: LinearOperands) -> None:
             launch(programs, *map(address, operands), problem.m, problem.n)

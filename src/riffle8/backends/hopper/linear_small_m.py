@@ -28,6 +28,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
+from riffle8.backends.gpu.epilogue import (
+    Epilogue,
+    apply_terms,
+    column_terms,
+    finish,
+    operand_arguments,
+    row_terms,
+    stored_dtype,
+)
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
@@ -35,9 +44,8 @@ from riffle8.backends.gpu.program import (
     address,
     pointer,
 )
-from riffle8.backends.gpu.tiles import scale_row, scaled
 from riffle8.backends.hopper.compat import barrier, copy_to_shared
-from riffle8.backends.hopper.operands import declines_operands, row_bytes, with_aligned_rows
+from riffle8.backends.hopper.operands import declines_codes, row_bytes, with_aligned_rows
 from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -57,8 +65,7 @@ class _Constants:
     x_stride: int
     k_chunks: int
     steps: int  # stages' worth of K
-    x_block_rows: int | None
-    w_block_rows: int | None
+    epilogue: Epilogue
     is_integer: bool
     encoding: Encoding | None  # if x comes as floats
     resident_chunks: int
@@ -142,11 +149,15 @@ def _quantize_inputs(
 @gluon.jit
 def _linear_small_m_kernel(
     x_ptr: gl.tensor,  # [m, x_stride] codes, or floats
-    x_scale_ptr: gl.tensor,  # [m / x_block_rows] float32, or None for floats
+    x_scale_ptr: gl.tensor,  # the operands are those of LinearOperands; None for floats
+    x_zero_point_ptr: gl.tensor,
     w_ptr: gl.tensor,  # [n, K] in the hopper layout
-    w_scale_ptr: gl.tensor,  # [n / w_block_rows] float32
-    bias_ptr: gl.tensor,  # [n], or None
+    w_scale_ptr: gl.tensor,
+    w_sums_ptr: gl.tensor,
+    bias_ptr: gl.tensor,
     out_ptr: gl.tensor,  # [m, n]
+    out_scale_ptr: gl.tensor,
+    amax_ptr: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
     C: gl.constexpr,
@@ -174,14 +185,14 @@ def _linear_small_m_kernel(
 
     if RESIDENT:
         x_tiles, x_scale = _quantize_inputs(x_ptr, m, w_ptr.dtype.element_ty, C)
-        x_scale = gl.convert_layout(x_scale, gl.SliceLayout(0, OUT))
+        of_rows = gl.convert_layout(x_scale, gl.SliceLayout(0, OUT)), out_row * 0
     else:
         X: gl.constexpr = x_ptr.dtype.element_ty
         x_tiles = gl.allocate_shared_memory(X, [STAGES * DEPTH, COLUMNS, 128], _SHARED)
         for early in gl.static_range(STAGES - 1):
             _fetch_inputs(x_tiles, x_ptr, gl.to_tensor(early), m, C)
             async_copy.commit_group()
-        x_scale = gl.load(x_scale_ptr + scale_row(out_row, C.x_block_rows), out_row < m, 0.0)
+        of_rows = row_terms(x_scale_ptr, x_zero_point_ptr, gl.minimum(out_row, m - 1), C.epilogue)
 
     w_chunk = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None] // TILE_N
     x_chunk = gl.arange(0, COLUMNS, gl.SliceLayout(0, MMA))[None, :] // TILE_M
@@ -190,10 +201,8 @@ def _linear_small_m_kernel(
     for tile in range(gl.program_id(0), gl.cdiv(n, TILE_N), gl.num_programs(0)):
         # Asked for now, these have arrived when the sums are ready.
         out_column = tile * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(1, OUT))
-        w_scale = gl.load(w_scale_ptr + scale_row(out_column, C.w_block_rows), out_column < n, 0.0)
-        bias = gl.zeros_like(w_scale)
-        if bias_ptr is not None:
-            bias = gl.load(bias_ptr + out_column, out_column < n, 0.0).to(gl.float32)
+        column = gl.minimum(out_column, n - 1)
+        of_columns = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, column, C.epilogue)
 
         sums = zeros
         for step in range(C.steps):
@@ -222,8 +231,9 @@ def _linear_small_m_kernel(
 
         blocks = sums.reshape([CONFIG.fold, TILE_N, COLUMNS // TILE_M, TILE_M])
         total = gl.convert_layout(gl.sum(gl.sum(blocks, 2), 0), OUT)
-        y = scaled(total, x_scale[None, :], w_scale[:, None], bias[:, None])
+        y = apply_terms(total, of_rows, of_columns, 1, C.epilogue)
         inside = (out_row < m)[None, :] & (out_column < n)[:, None]
+        y = finish(y, inside, out_scale_ptr, amax_ptr, C.epilogue.output)
         gl.store(out_ptr + out_row.to(gl.int64)[None, :] * n + out_column[:, None], y, inside)
     async_copy.wait_group(0)
 
@@ -235,7 +245,7 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
     def declines(self, problem: LinearProblem) -> str | None:
         if problem.m > _MOST_ROWS:
             return f"is for at most {_MOST_ROWS} rows"
-        return declines_operands(problem)
+        return _declines(problem)
 
     def default_config(self, problem: LinearProblem) -> SmallMConfig:
         return default_config(problem, resident=False)
@@ -263,9 +273,14 @@ class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, Lin
 
     def declines(self, problem: QuantizeLinearProblem) -> str | None:
         inputs = problem.quantize
-        if reason := declines_operands(problem.linear):
+        if reason := _declines(problem.linear):
             return reason
-        if inputs.scaling != "computed" or inputs.block_rows != 1 or inputs.amax_limit:
+        if (
+            inputs.scaling != "computed"
+            or inputs.block_rows != 1
+            or inputs.amax_limit
+            or inputs.zero_point
+        ):
             return "computes plain row scales only"
         rows = next_power_of_two(inputs.rows)
         if rows > 4 or rows * next_power_of_two(inputs.columns) > _MOST_RESIDENT_CODES:
@@ -288,6 +303,12 @@ class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, Lin
         return _bind(problem.linear, config, launch)
 
 
+def _declines(problem: LinearProblem) -> str | None:
+    if reason := declines_codes(problem):
+        return reason
+    return "takes row or tensor scales" if problem.scales_vary_along_k else None
+
+
 def _program(
     problem: LinearProblem, config: SmallMConfig, x_dtype: torch.dtype, encoding: Encoding | None
 ) -> Program:
@@ -298,22 +319,14 @@ def _program(
         problem.k if encoding else row_bytes(problem.k),
         k_chunks,
         steps,
-        problem.x_block_rows,
-        problem.w_block_rows,
+        Epilogue.of(problem),
         problem.is_integer,
         encoding,
         resident_chunks=next_power_of_two(steps * config.chunks),
     )
-    arguments = (
-        pointer(x_dtype, aligned=True),
-        pointer(None if encoding else torch.float32),
-        pointer(problem.w_dtype, aligned=True),
-        pointer(torch.float32),
-        pointer(problem.bias_dtype),
-        pointer(problem.out_dtype),
-        INT32,
-        INT32,
-    )
+    x, w = pointer(x_dtype, aligned=True), pointer(problem.w_dtype, aligned=True)
+    _, x_scale, *others = operand_arguments(problem, x, w, pointer(stored_dtype(problem)))
+    arguments = (x, None if encoding else x_scale, *others, INT32, INT32)
     return Program(_linear_small_m_kernel, arguments, constants, warps=4, dependent_launch=True)
 
 
@@ -328,17 +341,6 @@ def _bind(
     m, n = problem.m, problem.n
 
     def run(operands: LinearOperands) -> None:
-        x, x_scale, _, w, w_scale, _, bias, out, _, _ = operands
-        launch(
-            programs,
-            x.data_ptr(),
-            address(x_scale),
-            w.data_ptr(),
-            address(w_scale),
-            address(bias),
-            out.data_ptr(),
-            m,
-            n,
-        )
+        launch(programs, *map(address, operands), m, n)
 
     return run

@@ -1,33 +1,61 @@
 """What Hopper's kernels ask of their operands."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from riffle8.blocks import round_up
+from riffle8.blocks import ceil_div, round_up
 from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import LinearProblem
 
 
-def declines_operands(problem: LinearProblem) -> str | None:
+@dataclass(frozen=True)
+class Blocks:
+    """The grid of one operand's scales."""
+
+    rows: int | None  # that share a scale; None for all of them
+    chunks: int  # of 128 along K that share a scale
+    count: int  # of scales along K
+
+    @staticmethod
+    def of(problem: LinearProblem) -> tuple["Blocks", "Blocks"]:
+        x, w = (
+            ceil_div(each[1], 128) if each else 1 for each in (problem.x_block, problem.w_block)
+        )
+        return (
+            Blocks(problem.x_block_rows, x, problem.x_k_blocks),
+            Blocks(problem.w_block_rows, w, problem.w_k_blocks),
+        )
+
+
+def declines_weights(problem: LinearProblem, experts: int = 1) -> str | None:
     if problem.layout != HOPPER:
         return f"reads the hopper layout, not {problem.layout.name}; r8.preshuffle(w) gives it"
-    if problem.weight_only or problem.w_block is None:
-        return "takes two 8-bit operands"
-    if FORMATS[problem.x_dtype].is_fnuz or FORMATS[problem.w_dtype].is_fnuz:
-        return "the tensor cores multiply OCP FP8, not fnuz"
-    if problem.scales_vary_along_k:
-        return "takes row or tensor scales"
-    if problem.has_epilogue:
-        return "writes floats only"
-    if problem.zero_point:
-        return "takes no zero point"
-    if problem.may_overflow_int32:
-        return "sums of this length can overflow int32"
-    if max(problem.m, problem.n, HOPPER.tile_rows * problem.padded_k) >= 2**31:
-        return "counts rows and columns in 32 bits"
+    if problem.w_block is None:
+        return "takes 8-bit weights"
+    if any(FORMATS[each].is_fnuz for each in (problem.x_dtype, problem.w_dtype) if each in FORMATS):
+        return "Hopper reads OCP FP8, not fnuz"
+    blocks = (problem.x_block, problem.w_block)
+    if any(block and block[1] < problem.k and block[1] % 128 for block in blocks):
+        return "scale blocks must span a multiple of 128 along K"
+    rows = max(problem.m, (experts + 1) * round_up(problem.n, 128), 128 * 128)
+    if rows * (problem.padded_k // 128 + 1) >= 2**31:
+        return "counts rows' chunks of K in 32 bits"
     return None
+
+
+def declines_codes(problem: LinearProblem, experts: int = 1) -> str | None:
+    """For a kernel that multiplies codes by codes."""
+    if problem.weight_only:
+        return "takes two 8-bit operands"
+    if problem.zero_point and problem.scales_vary_along_k:
+        return "takes a zero point only with row or tensor scales"
+    if problem.may_overflow_int32 and not problem.scales_vary_along_k:
+        return "sums of this length can overflow int32"
+    return declines_weights(problem, experts)
 
 
 def row_bytes(k: int) -> int:
