@@ -14,6 +14,7 @@ from riffle8.cli.generate import generate
 from riffle8.cli.info import info
 from riffle8.cli.inspect import inspect
 from riffle8.cli.profile import profile_command
+from riffle8.cli.tune import tune_command
 from riffle8.tools.profile import DeviceFaultError
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(info)
 app.command("profile")(profile_command)
+app.command("tune")(tune_command)
 app.command()(convert)
 app.command()(inspect)
 app.command("eval")(eval_command)

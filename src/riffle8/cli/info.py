@@ -17,6 +17,8 @@ def info(as_json: JsonOption = False) -> None:
         print(f"  FP8 products    {device['fp8'] or 'none; FP8 weights are widened'}")
         print(f"  INT8 products   {'yes' if device['int8'] else 'no'}")
         print(f"  default scheme  {device['scheme']}, in the {device['layout']} layout")
+        tuned = "{entries}, in {file}".format(**device["tuning"])
+        print(f"  tuned products  {tuned if device['tuning']['entries'] else 'none'}")
         for name, reason in device["backends"].items():
             print(f"  {name:<16}{'ready' if reason is None else f'unavailable: {reason}'}")
     core = machine["native_core"]  # the CPU is the last device

@@ -109,8 +109,10 @@ def profile_command(
     wrong = []
     for measured in profile(workloads, where, selection, with_peers=peers, rounds=rounds):
         if not report:
-            report = describe_setting(where) | {"roofline": asdict(measured.roofline)}
-            report["problems"] = []
+            report = describe_setting(where) | {
+                "roofline": asdict(measured.roofline),
+                "problems": [],
+            }
             print(heading(report), file=sys.stderr if as_json else sys.stdout)
         report["problems"].append(problem := measured.as_dict())
         wrong += describe_wrong(measured)

@@ -32,7 +32,7 @@ def table(problem: dict[str, Any]) -> str:
         ratio = best and row["microseconds"] / best["microseconds"]
         lines.append(
             f"{row['microseconds']:11.2f} {row['tflops']:8.{decimals}f} "
-            f"{row['gb_per_second']:7.1f} {row['roofline_share']:8.0%} {_cell(ratio, 7)}  "
+            f"{row['gb_per_second']:7.1f} {row['roofline_share']:8.0%} {cell(ratio, 7)}  "
             + label(row)
         )
     for row in (each for each in rows if each["status"] != "ok"):
@@ -58,10 +58,10 @@ def summary(problems: list[dict[str, Any]]) -> str:
     header = "".join(name.rjust(width) for name, width in widths.items())
     lines = ["Microseconds a call:", f"{'M':>6} {'N':>6} {'K':>6}{header}"]
     for problem, row in zip(problems, rows, strict=True):
-        cells = "".join(_cell(row.get(name), width) for name, width in widths.items())
+        cells = "".join(cell(row.get(name), width) for name, width in widths.items())
         lines.append("{m:6} {n:6} {k:6}".format(**problem) + cells)
     return "\n".join(lines)
 
 
-def _cell(number: float | None, width: int) -> str:
+def cell(number: float | None, width: int) -> str:
     return ("-" if number is None else f"{number:.2f}").rjust(width)

@@ -1,4 +1,4 @@
-"""Choosing a kernel for a problem: the first that takes it, from the fastest backend down."""
+"""Choosing a kernel for a problem: the tuned one, or else the first that takes it."""
 
 import contextlib
 import warnings
@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from riffle8.backends import BACKENDS
+from riffle8.backends import BACKENDS, Backend
+from riffle8.backends.kernel import Kernel
+from riffle8.ops import tuning
 from riffle8.problem import Problem
 
 PLAN_CACHE_SIZE = 4096  # plans are kept for each shape; compiled kernels outlive them
@@ -38,9 +40,12 @@ class Choice:
     config: object
     launch: Callable[..., None]
     passed_over: tuple[tuple[str, str], ...]  # a backend or a kernel, and the reason
+    tuned_for: str | None = None  # the range of M, if the choice is the tuning cache's
 
     def __str__(self) -> str:
         config = "" if self.config is None else f" with {self.config}"
+        if self.tuned_for is not None:
+            config += f" (tuned for {self.tuned_for})"
         reasons = (f"  not {name}: {reason}" for name, reason in self.passed_over)
         return "\n".join((str(self.problem), f"  runs {self.kernel}{config}", *reasons))
 
@@ -62,10 +67,30 @@ def choose(problem: Problem, device: torch.device, first: str | None) -> Choice:
         backends = backends[list(BACKENDS).index(first) :]
 
     passed_over: list[tuple[str, str]] = []
+    if entry := tuning.look_up(problem, device):
+        # Whoever names a backend wants its kernels, even where another's were faster.
+        allowed = backends if first is None else backends[:1]
+        if entry.kernel is None and first is None:
+            reason = f"tuning found two steps faster for {tuning.describe_rows(problem)}"
+            raise NoKernelError([("a fused kernel", reason)])
+        if choice := _tuned(problem, device, entry, allowed, passed_over):
+            return choice
+
+    for kernel in willing_kernels(problem, backends, passed_over):
+        config = kernel.default_config(problem)
+        if launch := _prepare(kernel, problem, config, device, passed_over):
+            return Choice(problem, kernel.name, config, launch, tuple(passed_over))
+    raise NoKernelError(passed_over)
+
+
+def willing_kernels(
+    problem: Problem, backends: list[Backend], passed_over: list[tuple[str, str]]
+) -> Iterator[Kernel]:
+    """The kernels that take `problem`, fastest backend first. The others join `passed_over`."""
     for backend in backends:
-        if not backend.runs_on(hardware):
+        if not backend.runs_on(problem.hardware):
             continue
-        if reason := backend.unavailable(hardware):
+        if reason := backend.unavailable(problem.hardware):
             passed_over.append((f"the {backend.name} backend", reason))
             continue
         for kernel in backend.kernels:
@@ -73,14 +98,45 @@ def choose(problem: Problem, device: torch.device, first: str | None) -> Choice:
                 continue
             if reason := kernel.declines(problem):
                 passed_over.append((kernel.name, reason))
-                continue
-            config = kernel.default_config(problem)
-            try:
-                launch = kernel.prepare(problem, config, device)
-            except Exception as error:  # compilers fail in many ways, and the next kernel will do
-                cause = f"{type(error).__name__}: {str(error).strip()}"
-                warnings.warn(f"riffle8 could not build {kernel.name}: {cause}", stacklevel=2)
-                passed_over.append((kernel.name, f"could not be built ({cause.splitlines()[-1]})"))
-                continue
-            return Choice(problem, kernel.name, config, launch, tuple(passed_over))
-    raise NoKernelError(passed_over)
+            else:
+                yield kernel
+
+
+def _tuned(
+    problem: Problem,
+    device: torch.device,
+    entry: tuning.Entry,
+    backends: list[Backend],
+    passed_over: list[tuple[str, str]],
+) -> Choice | None:
+    """What `entry` names, if that is among the configurations listed for this very problem."""
+    before: list[tuple[str, str]] = []
+    for kernel in willing_kernels(problem, backends, before):
+        if kernel.name != entry.kernel:
+            before.append((kernel.name, "tuning chose another"))
+            continue
+        listed = [each for each in kernel.configs(problem) if str(each) == entry.config]
+        if entry.config is not None and not listed:
+            passed_over.append((f"the tuned {entry.config}", "it is not offered for this M"))
+            return None
+        config = listed[0] if listed else kernel.default_config(problem)
+        if launch := _prepare(kernel, problem, config, device, passed_over):
+            rows = tuning.describe_rows(problem)
+            return Choice(problem, kernel.name, config, launch, tuple(before), rows)
+    return None
+
+
+def _prepare(
+    kernel: Kernel,
+    problem: Problem,
+    config: object,
+    device: torch.device,
+    passed_over: list[tuple[str, str]],
+) -> Callable[..., None] | None:
+    try:
+        return kernel.prepare(problem, config, device)
+    except Exception as error:  # compilers fail in many ways, and the next kernel will do
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        warnings.warn(f"riffle8 could not build {kernel.name}: {cause}", stacklevel=3)
+        passed_over.append((kernel.name, f"could not be built ({cause.splitlines()[-1]})"))
+        return None

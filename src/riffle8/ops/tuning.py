@@ -39,11 +39,23 @@ def rows_served(m: int) -> range:
     return range(top // 2 + 1, top + 1)
 
 
+def describe_rows(problem: Problem) -> str:
+    product = problem.linear if isinstance(problem, QuantizeLinearProblem) else problem
+    assert isinstance(product, LinearProblem)
+    rows = rows_served(product.m)
+    return f"M = {rows[0]}" + f" to {rows[-1]}" * (len(rows) > 1)
+
+
 def look_up(problem: Problem, device: torch.device) -> Entry | None:
     if not isinstance(problem, (LinearProblem, QuantizeLinearProblem)):
         return None
-    entries = _load(_root(), device)
+    entries = entries_for(device)
     return entries.get(_key(problem)) if entries else None
+
+
+def entries_for(device: torch.device) -> Mapping[str, Entry]:
+    """They are read once in a process."""
+    return _load(_root(), device)
 
 
 def store(winners: Mapping[Problem, Entry], device: torch.device) -> Path:
@@ -114,7 +126,7 @@ def _load(root: Path, device: torch.device) -> dict[str, Entry]:
         if _files(path.parent):
             _warn(path.parent, "it was made with another compiler or other kernels")
     except (OSError, ValueError) as error:
-        _warn(path, f"it is damaged ({error})")
+        _warn(path, f"it is damaged or unreadable ({error})")
     return {}
 
 

@@ -12,7 +12,7 @@ from riffle8.formats import dtype_name
 from riffle8.hardware import capabilities_of
 from riffle8.nn.scheme import default_scheme_name
 from riffle8.ops.storage import best_layout
-from riffle8.ops.tuning import device_name
+from riffle8.ops.tuning import cache_file, device_name, entries_for
 
 
 def describe_machine() -> dict[str, Any]:
@@ -62,5 +62,6 @@ def _describe(device: torch.device) -> dict[str, Any]:
         "int8": hardware.int8,
         "scheme": default_scheme_name(device),
         "layout": best_layout(hardware).name,
+        "tuning": {"entries": len(entries_for(device)), "file": str(cache_file(device))},
         "backends": {name: backend.unavailable(hardware) for name, backend in BACKENDS.items()},
     }

@@ -37,6 +37,7 @@ class GraphBatch:
 
     def __init__(self, contender: Contender, calls: int) -> None:
         self.calls, self._graph = calls, torch.cuda.CUDAGraph()
+        self._contender = contender  # the graph has only the addresses of the tensors that it holds
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             contender(0)  # libraries set themselves up for a stream in their first call

@@ -9,7 +9,7 @@ import torch
 from riffle8.backends.kernel import LinearOperands
 from riffle8.hardware import capabilities_of
 from riffle8.tools.profile.candidates import Candidate, Field, Selection, find_candidates
-from riffle8.tools.profile.operands import Bench, rotated
+from riffle8.tools.profile.operands import Bench, check_fits, rotated
 from riffle8.tools.profile.peers import peers
 from riffle8.tools.profile.precompile import Precompiler, describe_error
 from riffle8.tools.profile.results import Profile, Result
@@ -33,12 +33,24 @@ def profile(
     with_peers: bool = True,
     rounds: int = 7,
 ) -> Iterator[Profile]:
-    """Each workload's results, as soon as it is done. Later ones compile meanwhile."""
+    """Each workload's results, as soon as it is done. Later ones compile meanwhile.
+
+    Bad arguments raise at once, and not at the first result.
+    """
     hardware = capabilities_of(device)
     if not hardware.is_gpu and hardware.vendor != "cpu":
         raise ValueError(f"riffle8 has kernels for GPUs and CPUs, not for the device {device}")
     selection.check(hardware)
+    for workload in workloads:
+        check_fits(workload, device)
     fields = [find_candidates(workload, hardware, selection) for workload in workloads]
+    return _profile(fields, device, with_peers, rounds)
+
+
+def _profile(
+    fields: list[Field], device: torch.device, with_peers: bool, rounds: int
+) -> Iterator[Profile]:
+    hardware = capabilities_of(device)
     current = torch.cuda.device(device) if hardware.is_gpu else contextlib.nullcontext()
     with Precompiler(fields, hardware) as compiler, current:
         roofline = find_roofline(device)
@@ -66,7 +78,12 @@ class _Trial:
         others = list(self._enter_peers()) if with_peers else []
         # A CPU is shared with other programs, which only ever add time.
         summarize = min if self._device.type == "cpu" else statistics.median
-        for result, times in time_in_turns(self._batches, rounds).items():
+        try:
+            timed = time_in_turns(self._batches, rounds)
+        except RuntimeError:
+            self._check_device("a kernel that was being timed")
+            raise
+        for result, times in timed.items():
             result.microseconds = summarize(times)
         return Profile(field, self._roofline, results, others)
 

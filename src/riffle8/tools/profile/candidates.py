@@ -1,12 +1,12 @@
 """Every kernel and configuration that could run a workload, and why the others cannot."""
 
 import fnmatch
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from riffle8.backends import BACKENDS
 from riffle8.backends.kernel import Kernel
 from riffle8.hardware import Capabilities
+from riffle8.ops.choice import willing_kernels
 from riffle8.problem import LinearProblem, Problem, QuantizeLinearProblem, QuantizeProblem
 from riffle8.tools.profile.workload import Workload
 
@@ -37,7 +37,10 @@ class Selection:
 
     def check(self, hardware: Capabilities) -> None:
         kinds = (LinearProblem, QuantizeLinearProblem)
-        names = [each.name for each in _kernels(hardware) if each.solves in kinds]
+        usable = (each for each in BACKENDS.values() if not each.unavailable(hardware))
+        names = [
+            each.name for backend in usable for each in backend.kernels if each.solves in kinds
+        ]
         for pattern in self.patterns:
             if not fnmatch.filter(names, pattern):
                 raise ValueError(f"no kernel matches {pattern!r}; here they are {', '.join(names)}")
@@ -61,39 +64,23 @@ class Field:
 
 
 def find_candidates(workload: Workload, hardware: Capabilities, selection: Selection) -> Field:
-    inputs, product = workload.problems(hardware)
+    (inputs, product), backends = workload.problems(hardware), list(BACKENDS.values())
     problems: list[Problem] = [product]
     quantizer = None
     if inputs is not None and workload.from_floats:
         problems.insert(0, QuantizeLinearProblem(inputs, product))
-        kernel = next(each for each in _kernels(hardware, inputs) if not each.declines(inputs))
+        kernel = next(willing_kernels(inputs, backends, []))
         quantizer = Candidate(kernel, inputs, kernel.default_config(inputs), is_default=True)
 
     candidates: list[Candidate] = []
-    declined = [
-        (f"the {backend.name} backend", reason)
-        for backend in BACKENDS.values()
-        if backend.runs_on(hardware) and (reason := backend.unavailable(hardware))
-    ]
+    declined: list[tuple[str, str]] = []
     for problem in problems:
-        for kernel in _kernels(hardware, problem):
-            if reason := kernel.declines(problem):
-                declined.append((kernel.name, reason))
-                continue
+        for kernel in willing_kernels(problem, backends, declined):
             default, is_selected = kernel.default_config(problem), selection.includes(kernel)
             if is_selected or not candidates:
                 candidates.append(Candidate(kernel, problem, default, is_default=True))
             if is_selected and not selection.defaults_only:
-                others = (
-                    each for each in dict.fromkeys(kernel.configs(problem)) if each != default
-                )
+                others = dict.fromkeys(each for each in kernel.configs(problem) if each != default)
                 candidates += (Candidate(kernel, problem, each, False) for each in others)
-    return Field(workload, inputs, product, tuple(candidates), tuple(declined), quantizer)
-
-
-def _kernels(hardware: Capabilities, problem: Problem | None = None) -> Iterator[Kernel]:
-    for backend in BACKENDS.values():
-        if not backend.unavailable(hardware):
-            for kernel in backend.kernels:
-                if problem is None or isinstance(problem, kernel.solves):
-                    yield kernel
+    reasons = tuple(dict.fromkeys(declined))
+    return Field(workload, inputs, product, tuple(candidates), reasons, quantizer)

@@ -75,7 +75,9 @@ def _draw_speedups(axes: Any, problems: list[dict[str, Any]]) -> None:
     line("riffle8, untuned", [time(each["untuned"]) for each in problems], color=_OURS, marker="o")
     line("riffle8, best", [time(each["best"]) for each in problems], color=_OURS, ls="--")
     for name, colour in zip(peers[0], _PEER_COLOURS, strict=False):
-        line(name, [time(each.get(name)) for each in peers], color=colour, linewidth=1)
+        # A legend leaves out names that start with an underscore.
+        shown = f"torch.{name}" if name.startswith("_") else name
+        line(shown, [time(each.get(name)) for each in peers], color=colour, linewidth=1)
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, map(str, sizes))
     axes.set(xlabel="M", ylabel="speed relative to bf16", ylim=(0, None))

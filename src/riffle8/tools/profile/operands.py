@@ -1,5 +1,6 @@
 """Random operands on which a kernel's mistakes show."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ from riffle8.formats import FORMATS
 from riffle8.ops.choice import choose
 from riffle8.ops.storage import sum_codes
 from riffle8.problem import LinearProblem, QuantizeProblem
+from riffle8.tools.profile.workload import Workload
 from riffle8.tools.timing import copies_to_rotate
 
 _MOST_COPIES = 256  # a weight so small that these fit in a cache is timed by its launch anyway
@@ -59,9 +61,13 @@ class Bench:
         out_scale = None
         if product.output is not None:
             out_scale = x.new_full((1, 1), _OUTPUT_RANGE / product.output.format.largest)
-        given = (self.x_floats, None, None) if inputs is None else _quantized(inputs, self.x_floats)
+        codes, x_scale, zero_point = self.x_floats, None, None
+        if inputs is not None:
+            codes, x_scale, zero_point = _quantized(inputs, self.x_floats)
         self.operands = LinearOperands(
-            *given,
+            x=codes,
+            x_scale=x_scale,
+            x_zero_point=zero_point,
             w=product.layout.shuffle(self.w_codes),
             w_scale=w_scale,
             w_sums=sum_codes(self.w_codes) if product.zero_point else None,
@@ -88,7 +94,7 @@ class Bench:
             return lambda each: launch(each._replace(x=floats, x_scale=None, x_zero_point=None))
 
         quantizer = choose(inputs, self.device, None).launch
-        # Copies, so that a faulty quantizer cannot spoil the operands of the others.
+        # Its own, so that a faulty quantizer cannot spoil the operands of the others.
         codes = torch.empty_like(self.operands.x)
         scale, zero_point = (each if each is None else each.clone() for each in self.operands[1:3])
 
@@ -103,6 +109,24 @@ class Bench:
         sizes = values.new_empty(block_grid(shape, block))
         sizes.uniform_(0.5, 1.5, generator=self._generator)
         return values.normal_(generator=self._generator).mul_(spread(sizes, shape, block))
+
+
+def check_fits(workload: Workload, device: torch.device) -> None:
+    """A host that runs out of memory ends the process without a word, so ask first."""
+    m, n, k = workload.m, workload.n, workload.k
+    # w has its copies, x a float64 one in the reference, and the output the verifier's float32s.
+    needed = 12 * n * k + 16 * m * k + 28 * m * n
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if needed > memory:
+        raise ValueError(
+            f"profiling M={m} N={n} K={k} needs about {needed / 1e9:.0f} GB, "
+            f"but {device} has {memory / 1e9:.0f} GB"
+        )
 
 
 def rotated(weight: Tensor, scale: Tensor | None = None) -> list[tuple[Tensor, Tensor | None]]:

@@ -5,6 +5,7 @@ Other processes fill Triton's disk cache, where `prepare` then finds each progra
 
 import multiprocessing
 import os
+import signal
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from riffle8.hardware import Capabilities
 from riffle8.tools.profile.candidates import Candidate, Field
 
-_MOST_WORKERS = 32  # each imports torch and Triton
+# Each worker imports torch and Triton, which takes as long as compiling several programs.
+_FEWEST_PROGRAMS, _MOST_WORKERS = 6, 32
 
 
 class Precompiler:
@@ -25,11 +27,16 @@ class Precompiler:
             for candidate in (field.quantizer, *field.candidates)
             if candidate is not None and (program := _program(candidate)) is not None
         }
-        workers = min(len(set(programs.values())), _spare_cores(), _MOST_WORKERS)
-        if workers < 2:
+        distinct = len(set(programs.values()))
+        workers = min(distinct, _spare_cores(), _MOST_WORKERS)
+        if distinct < _FEWEST_PROGRAMS or workers < 2:
             return
-        # A forked process would inherit a CUDA context that it cannot use.
-        self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+        self._pool = ProcessPoolExecutor(
+            workers,
+            multiprocessing.get_context("spawn"),  # a fork would inherit a CUDA context
+            initializer=signal.signal,
+            initargs=(signal.SIGINT, signal.SIG_IGN),  # Ctrl-C is this process's to handle
+        )
         started: dict[Hashable, Future[str | None]] = {}
         for candidate, program in programs.items():
             if program not in started:
@@ -55,7 +62,8 @@ class Precompiler:
 
 def describe_error(error: Exception) -> str:
     """In one line. A compiler quotes the source first, and names the cause last."""
-    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+    cause = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {cause}"
 
 
 def _spare_cores() -> int:

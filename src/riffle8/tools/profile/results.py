@@ -66,18 +66,18 @@ class Profile:
             "problem": str(field.product),
             "quantizer": field.quantizer and field.quantizer.kernel.name,
             "ideal_microseconds": self.roofline.microseconds(self.kernels[0].cost),
-            "best": best and self._row(best),
-            "untuned": untuned and self._row(untuned),
+            "best": best and self.row(best),
+            "untuned": untuned and self.row(untuned),
             "untuned_over_best": self.untuned_over_best,
-            "kernels": [self._row(each) | {"untuned": each is untuned} for each in ranked],
-            "peers": [self._row(each) for each in self.peers],
+            "kernels": [self.row(each) for each in ranked],
+            "peers": [self.row(each) for each in self.peers],
             "declined": [{"name": name, "reason": reason} for name, reason in field.declined],
         }
 
-    def _row(self, result: Result) -> dict[str, Any]:
+    def row(self, result: Result) -> dict[str, Any]:
         row: dict[str, Any] = {"name": result.name}
         if result.candidate is not None:
-            row["config"] = _plain(result.candidate.config)
+            row |= {"config": _plain(result.candidate.config), "untuned": result is self.untuned}
         time, cost = result.microseconds, result.cost
         figures = {
             "microseconds": time,

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 
 from riffle8.hardware import capabilities_of
 from riffle8.problem import LinearProblem
-from riffle8.tools.timing import GraphBatch, HostBatch, time_in_turns
+from riffle8.tools.timing import Contender, GraphBatch, HostBatch, time_in_turns
 
 # GB/s, and dense 16-bit TFLOPS. Each of these multiplies 8 bits twice as fast.
 _DATASHEETS = {
@@ -53,20 +52,28 @@ def find_roofline(device: torch.device) -> Roofline:
     if is_gpu and (listed := _DATASHEETS.get(torch.cuda.get_device_name(device))):
         return Roofline(*listed, 2 * listed[1], "datasheet")
 
-    def microseconds(call: Callable[[], object]) -> float:
-        batch = GraphBatch(lambda _: call(), 4) if is_gpu else HostBatch(lambda _: call())
-        return min(time_in_turns({"only": batch}, rounds=4)["only"])
-
-    memory = torch.ones(1 << (28 if is_gpu else 26), dtype=torch.float32, device=device)
-    bandwidth = memory.nbytes / microseconds(memory.sum) / 1e3
-
     size = 4096 if is_gpu else 768
-    x, tera_operations = torch.randn(size, size, device=device), 2 * size**3 / 1e6
-    # A processor without bfloat16 instructions is faster in float32.
-    floats = (x.bfloat16(),) if is_gpu else (x.bfloat16(), x.float())
-    wide = max(tera_operations / microseconds(functools.partial(F.linear, f, f)) for f in floats)
-    narrow, codes = 2 * wide, (x * 32).clamp(-127, 127).to(torch.int8)
+    memory = torch.ones(1 << (28 if is_gpu else 26), dtype=torch.float32, device=device)
+    singles = torch.randn(size, size, dtype=torch.float32, device=device)
+    halves, codes = singles.bfloat16(), (singles * 32).clamp(-127, 127).to(torch.int8)
+    calls: dict[str, Contender] = {
+        "read": lambda _: memory.sum(),
+        "float32": lambda _: F.linear(singles, singles),  # faster, without bfloat16 instructions
+        "bfloat16": lambda _: F.linear(halves, halves),
+    }
     with contextlib.suppress(RuntimeError):  # not every device has it
         torch._int_mm(codes, codes.T)
-        narrow = max(narrow, tera_operations / microseconds(lambda: torch._int_mm(codes, codes.T)))
-    return Roofline(bandwidth, wide, narrow, "measured")
+        calls["int8"] = lambda _: torch._int_mm(codes, codes.T)
+    batches = {
+        name: GraphBatch(call, 4) if is_gpu else HostBatch(call) for name, call in calls.items()
+    }
+    # Apart from the products, which may be so much faster that it would drop out.
+    (read,) = time_in_turns({"read": batches.pop("read")}, rounds=5).values()
+    best = {name: min(times) for name, times in time_in_turns(batches, rounds=10).items()}
+
+    wide = min(best["float32"], best["bfloat16"])
+    narrow = min(wide / 2, best.get("int8", wide))
+    operations = 2 * size**3 / 1e6
+    return Roofline(
+        memory.nbytes / min(read) / 1e3, operations / wide, operations / narrow, "measured"
+    )
