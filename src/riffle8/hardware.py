@@ -54,8 +54,16 @@ ARCHITECTURES = {
         Capabilities("sm_120", "nvidia", _OCP, shared_memory=99 * _KIB, processors=170),
         Capabilities("gfx908", "amd", lanes=64, processors=120),
         Capabilities("gfx90a", "amd", lanes=64, processors=104),
-        Capabilities("gfx942", "amd", _FNUZ, lanes=64, processors=304),
-        Capabilities("gfx950", "amd", _OCP, lanes=64, shared_memory=160 * _KIB, processors=256),
+        Capabilities("gfx942", "amd", _FNUZ, lanes=64, processors=304, layout="mfma16"),
+        Capabilities(
+            "gfx950",
+            "amd",
+            _OCP,
+            lanes=64,
+            shared_memory=160 * _KIB,
+            processors=256,
+            layout="mfma16",
+        ),
         Capabilities("gfx1100", "amd", processors=48),
         Capabilities("gfx1200", "amd", _OCP, processors=32),
     )

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from riffle8.backends.kernel import Kernel
 from riffle8.hardware import Capabilities
 
+_CDNA = ("gfx942", "gfx950")
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -30,6 +32,7 @@ BACKENDS = {
     each.name: each
     for each in (
         Backend("hopper", "an sm_90 GPU", lambda hardware: hardware.arch == "sm_90"),
+        Backend("cdna", "a gfx942 or gfx950 GPU", lambda hardware: hardware.arch in _CDNA),
         Backend("gpu", "an NVIDIA or AMD GPU", lambda hardware: hardware.is_gpu),
         Backend("cpu", "a CPU", lambda hardware: hardware.vendor == "cpu"),
         Backend("reference", "nothing", lambda hardware: True),

@@ -1,0 +1,145 @@
+"""How the kernels can be tiled, ranked by how well each tiling occupies the compute units.
+
+The figures describe the hardware. None comes from timing these kernels.
+"""
+
+from dataclasses import dataclass, replace
+
+from riffle8.backends.cdna.product import LANES, PACK_BYTES, step_bytes
+from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.problem import LinearProblem
+
+MOST_SMALL_ROWS = 64
+
+_SIMDS = 4  # in a compute unit; a wave stays on one
+_REGISTERS = 512  # for each lane of a SIMD, which its waves share
+_REGISTER_BYTES = 4 * LANES
+_SPARE_REGISTERS = 32  # for indices, masks and the epilogue
+_L2_BYTES_PER_CYCLE = 32  # to one compute unit, while all of them read
+_MOST_STEPS_AHEAD = 4
+_MOST_SPLITS = 16
+# A second launch, as the bytes that a compute unit would fetch meanwhile.
+_LAUNCH_BYTES = 48 * 1024
+
+
+@dataclass(frozen=True)
+class Core:
+    units_per_chiplet: int
+    lds_bytes_per_cycle: int  # four from each bank
+    products_per_cycle: int  # of bytes, in one SIMD
+
+
+CORES = {"gfx942": Core(38, 128, 512), "gfx950": Core(32, 256, 1024)}
+
+
+@dataclass(frozen=True)
+class SmallMConfig:
+    tile_m: int
+    tile_n: int
+    splits: int  # how many programs share the K of one tile
+    steps_ahead: int
+    waves: int = _SIMDS
+
+    def programs(self, problem: LinearProblem) -> int:
+        return ceil_div(problem.n, self.tile_n) * self.splits
+
+    def steps(self, problem: LinearProblem) -> int:
+        """Of each wave."""
+        return ceil_div(_row_bytes(problem), self.splits * self.waves * step_bytes(problem))
+
+    def registers(self, problem: LinearProblem) -> int:
+        operands = (self.tile_m + self.tile_n) * step_bytes(problem)
+        return _registers(problem, self.tile_m, self.tile_n, operands, self.steps_ahead)
+
+
+@dataclass(frozen=True)
+class LargeMConfig:
+    tile_m: int
+    tile_n: int
+    waves: int
+
+    def programs(self, problem: LinearProblem) -> int:
+        return ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
+
+    def registers(self, problem: LinearProblem) -> int:
+        step, columns = step_bytes(problem), self.tile_n // self.waves
+        x_fetched_and_read = (self.tile_m // self.waves + self.tile_m) * step // _REGISTER_BYTES
+        return _registers(problem, self.tile_m, columns, columns * step, 2) + x_fetched_and_read
+
+    def waves_per_simd(self, problem: LinearProblem) -> int:
+        """How many there is room for."""
+        programs = problem.hardware.shared_memory // (2 * self.tile_m * step_bytes(problem))
+        return min(_REGISTERS // self.registers(problem), programs * self.waves // _SIMDS)
+
+
+def small_m_configs(problem: LinearProblem) -> list[SmallMConfig]:
+    """Best first: those that occupy every compute unit, then by what the busiest one fetches."""
+    size, units = problem.layout.tile_rows, problem.hardware.processors
+    tile_m, configs = max(next_power_of_two(problem.m), size), []
+    for tile_n in (each for each in (16, 32, 64) if each >= size):
+        whole = SmallMConfig(tile_m, tile_n, 1, 1)
+        enough = min(ceil_div(units, whole.programs(problem)), whole.steps(problem), _MOST_SPLITS)
+        configs += [_ahead(problem, replace(whole, splits=each)) for each in {1, enough}]
+
+    def cost(config: SmallMConfig) -> tuple[int, int]:
+        programs = config.programs(problem)
+        row_bytes = config.steps(problem) * config.waves * step_bytes(problem)
+        rows = config.tile_n + config.tile_m // 4  # x comes from L2
+        fetched = ceil_div(programs, units) * rows * row_bytes
+        return max(units - programs, 0), fetched + _LAUNCH_BYTES * (config.splits > 1)
+
+    return sorted((each for each in configs if each.registers(problem) <= _REGISTERS), key=cost)
+
+
+def _ahead(problem: LinearProblem, config: SmallMConfig) -> SmallMConfig:
+    """`config` with as many steps in flight as leave registers for a second wave on each SIMD."""
+    steps = config.steps(problem)
+    for ahead in range(min(steps, _MOST_STEPS_AHEAD), 0, -1):
+        config = replace(config, steps_ahead=ceil_div(steps, ceil_div(steps, ahead)))  # even laps
+        if ahead <= 2 or config.registers(problem) <= _REGISTERS // 2:
+            break
+    return config
+
+
+def large_m_configs(problem: LinearProblem) -> list[LargeMConfig]:
+    """Best first, by the cycles that the busiest compute unit spends on one step along K."""
+    core, step = CORES[problem.hardware.arch], step_bytes(problem)
+    tilings = (64, 64, 4), (64, 128, 4), (128, 128, 4), (128, 256, 4), (128, 256, 8)
+    configs = [
+        LargeMConfig(tile_m, tile_n, min(waves, tile_n // problem.layout.tile_rows))
+        for tile_m, tile_n, waves in tilings
+    ]
+
+    def cycles(config: LargeMConfig) -> int:
+        tile_m, tile_n, waves = config.tile_m, config.tile_n, config.waves
+        turns = ceil_div(config.programs(problem), problem.hardware.processors)
+        multiplying = tile_m * tile_n * step // (core.products_per_cycle * min(waves, _SIMDS))
+        sharing = (waves + 1) * tile_m * step // core.lds_bytes_per_cycle
+        fetching = (tile_m + tile_n) * step // _L2_BYTES_PER_CYCLE
+        # It takes a second wave on a SIMD to multiply while the first one waits for LDS.
+        overlaps = min(config.waves_per_simd(problem), turns * waves // _SIMDS) > 1
+        computing = max(multiplying, sharing) if overlaps else multiplying + sharing
+        return turns * max(computing, fetching)
+
+    def fits(config: LargeMConfig) -> bool:
+        return config.waves_per_simd(problem) >= ceil_div(config.waves, _SIMDS)
+
+    # Of equals, the largest tile fetches least.
+    return sorted(filter(fits, reversed(configs)), key=cycles)
+
+
+def _row_bytes(problem: LinearProblem) -> int:
+    return problem.padded_k * problem.w_dtype.itemsize
+
+
+def _registers(
+    problem: LinearProblem, rows: int, columns: int, operand_bytes: int, steps_held: int
+) -> int:
+    """An estimate for a wave that sums `rows` by `columns`, and fetches `operand_bytes` a step."""
+    sums, step = rows * columns // LANES, operand_bytes // _REGISTER_BYTES
+    offsets = 2 * operand_bytes // (LANES * PACK_BYTES)  # as computed, and once they are masked
+    if problem.scales_vary_along_k:
+        size = problem.layout.tile_rows
+        scales = rows // size + columns * size // LANES
+        sums, step, offsets = 2 * sums, step + scales, offsets + scales
+    return sums + steps_held * step + offsets + _SPARE_REGISTERS

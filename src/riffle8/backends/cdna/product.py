@@ -1,0 +1,164 @@
+"""Which products the matrix cores take, and the facts about one that both kernels compile in."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from riffle8.backends.gpu.codes import Encoding, is_native
+from riffle8.backends.gpu.epilogue import epilogue_arguments, output_encoding, stored_dtype
+from riffle8.backends.gpu.program import Argument, pointer
+from riffle8.blocks import round_up
+from riffle8.formats import FORMATS, dtype_name
+from riffle8.layouts import MFMA16, MFMA32
+from riffle8.problem import LinearProblem
+
+LANES = 64
+PACK_BYTES = 16  # what a lane fetches in one load, and the width of a tile in both layouts
+LARGEST_TILE = 256  # rows or columns
+_LONGEST_STEP_BYTES = 128  # one cache line of a row of x
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """An MFMA instruction: `[size, depth]` times `[depth, size]`."""
+
+    version: int  # of CDNA
+    size: int
+    depth: int
+    # gfx950's FP8 instruction of twice the rate is told its operands' formats by name.
+    x_format: str | None = None
+    w_format: str | None = None
+
+    @staticmethod
+    def deepest(problem: LinearProblem, *, batched: bool = False) -> "Instruction":
+        """`batched` says that waves split K, which Triton cannot do with the named formats."""
+        size, itemsize = problem.layout.tile_rows, problem.w_dtype.itemsize
+        lanes_along_k = LANES // size
+        if problem.hardware.arch == "gfx942":
+            return Instruction(3, size, 8 * lanes_along_k // itemsize)
+        if problem.is_integer or itemsize == 2:
+            return Instruction(4, size, 16 * lanes_along_k // itemsize)
+        if batched or step_bytes(problem) < 32 * lanes_along_k:
+            return Instruction(4, size, 8 * lanes_along_k)
+        x_format, w_format = (
+            "e4m3" if FORMATS[dtype].mantissa_bits == 3 else "e5m2"
+            for dtype in (problem.x_dtype, problem.w_dtype)
+        )
+        return Instruction(4, size, 32 * lanes_along_k, x_format, w_format)
+
+
+@dataclass(frozen=True)
+class Scales:
+    """One operand's grid of scales."""
+
+    block_rows: int | None  # None for one block over all rows
+    block_k: int
+    k_blocks: int
+
+
+@dataclass(frozen=True)
+class Product:
+    instruction: Instruction
+    tile_m: int
+    tile_n: int
+    step: int  # the elements of K that a wave multiplies at a time
+    pack: int  # the elements in PACK_BYTES
+    x_stride: int
+    padded_k: int
+    x_scales: Scales
+    w_scales: Scales
+    is_integer: bool
+    output: Encoding | None
+
+    @staticmethod
+    def of(problem: LinearProblem, instruction: Instruction, tile_m: int, tile_n: int) -> "Product":
+        itemsize, k = problem.w_dtype.itemsize, problem.k
+        return Product(
+            instruction,
+            tile_m,
+            tile_n,
+            step_bytes(problem) // itemsize,
+            PACK_BYTES // itemsize,
+            _x_stride(problem),
+            problem.padded_k,
+            Scales(problem.x_block_rows, (problem.x_block or (1, k))[1], problem.x_k_blocks),
+            Scales(problem.w_block_rows, (problem.w_block or (1, k))[1], problem.w_k_blocks),
+            problem.is_integer,
+            output_encoding(problem),
+        )
+
+    @property
+    def scales_each_step(self) -> bool:
+        return self.x_scales.k_blocks > 1 or self.w_scales.k_blocks > 1
+
+    @property
+    def sums_integers(self) -> bool:
+        return self.is_integer and not self.scales_each_step
+
+    @property
+    def tile_shares_w_scale(self) -> bool:
+        return (self.w_scales.block_rows or 0) % self.tile_n == 0
+
+
+def declines_product(problem: LinearProblem) -> str | None:
+    layout, hardware = problem.layout, problem.hardware
+    if layout not in (MFMA16, MFMA32):
+        return f"reads the mfma16 or mfma32 layout, not {layout.name}; r8.preshuffle(w) gives it"
+    if problem.w_block is None:
+        if problem.x_dtype != problem.w_dtype:
+            return f"takes an x of the weight's own dtype, {dtype_name(problem.w_dtype)}"
+    elif problem.weight_only:
+        return "takes two 8-bit operands, or two 16-bit ones"
+    for dtype in (problem.x_dtype, problem.w_dtype):
+        # Triton would convert the other dialect in software, and multiply in 16 bits.
+        if not is_native(dtype, hardware):
+            return f"{hardware.arch} does not multiply {dtype_name(dtype)}; r8.to_dialect converts"
+    if step_bytes(problem) < layout.padded_row_bytes:
+        return f"scale blocks must span a multiple of {layout.padded_row_bytes} along K"
+    if problem.zero_point and problem.scales_vary_along_k:
+        return "takes a zero point only with row or tensor scales"
+    if problem.may_overflow_int32 and not problem.scales_vary_along_k:
+        return "sums of this length can overflow int32"
+    # Each program starts from its own tile's 64-bit address, so only a tile has to stay in reach.
+    longest_row = max(problem.padded_k * problem.w_dtype.itemsize, problem.n * 4)
+    if LARGEST_TILE * longest_row >= 2**31 - PACK_BYTES or problem.m >= 2**31 - LARGEST_TILE:
+        return "a tile's rows must lie within the 2 GiB that a buffer offset reaches"
+    return None
+
+
+def step_bytes(problem: LinearProblem) -> int:
+    """The longest step along K that stays inside one scale block of each operand."""
+    blocks = (block[1] for block in (problem.x_block, problem.w_block) if block)
+    return math.gcd(_LONGEST_STEP_BYTES, *(extent for extent in blocks if extent < problem.k))
+
+
+def operand_arguments(problem: LinearProblem) -> tuple[Argument | None, ...]:
+    """The types of a `LinearOperands`."""
+    scale = pointer(torch.float32 if problem.w_block else None)
+    with_zero_point = pointer(torch.int32 if problem.zero_point else None)
+    return (
+        pointer(problem.x_dtype, aligned=True),
+        scale,
+        with_zero_point,
+        pointer(problem.w_dtype, aligned=True),
+        scale,
+        with_zero_point,
+        pointer(problem.bias_dtype),
+        pointer(stored_dtype(problem), aligned=True),
+        *epilogue_arguments(problem),
+    )
+
+
+def with_whole_packs(x: Tensor, problem: LinearProblem) -> Tensor:
+    """x with each row padded to whole packs. Otherwise it would be fetched element by element."""
+    missing_bytes = (_x_stride(problem) - problem.k) * x.itemsize
+    if not missing_bytes:
+        return x
+    return F.pad(x.view(-1).view(torch.uint8).view(problem.m, -1), (0, missing_bytes))
+
+
+def _x_stride(problem: LinearProblem) -> int:
+    return round_up(problem.k, PACK_BYTES // problem.x_dtype.itemsize)
