@@ -50,6 +50,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """The user's tuning cache would change which kernels run, and must not be written."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RIFFLE8_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def pytest_generate_tests(metafunc):
     targets = list(TARGETS)
     if metafunc.config.getoption("--emulate-isas"):

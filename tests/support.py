@@ -47,22 +47,29 @@ def installed_cores():
 
 
 @contextlib.contextmanager
-def use_core(chosen):
-    """Run on one `Core` or, given a reason, as if there were none."""
+def forgetting_plans():
+    """Around a change to what the machine seems to be, which cached choices would outlive."""
 
-    def forget_plans():
+    def forget():
+        capabilities_of.cache_clear()
         for name, module in list(sys.modules.items()):
             if name.startswith("riffle8.ops."):
                 for each in vars(module).values():
                     if hasattr(each, "cache_clear"):
                         each.cache_clear()
 
-    with mock.patch.object(core, "_installed", return_value=chosen):
-        forget_plans()
-        try:
-            yield
-        finally:
-            forget_plans()
+    forget()
+    try:
+        yield
+    finally:
+        forget()
+
+
+@contextlib.contextmanager
+def use_core(chosen):
+    """Run on one `Core` or, given a reason, as if there were none."""
+    with forgetting_plans(), mock.patch.object(core, "_installed", return_value=chosen):
+        yield
 
 
 # A backend that fits the hardware but cannot be imported stays in the list, and fails its tests.
