@@ -31,6 +31,11 @@ class Capabilities:
         return self.vendor in ("nvidia", "amd")
 
     @property
+    def has_been_run(self) -> bool:
+        """Whether riffle8's tests have passed on the real thing. docs/hardware.md has the rest."""
+        return self.arch in ("cpu", "sm_90")
+
+    @property
     def fnuz(self) -> bool:
         return self.fp8 == _FNUZ
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from riffle8.backends import BACKENDS
 from riffle8.backends.cpu import core
 from riffle8.backends.reference import dialect
 from riffle8.backends.reference.quantize import dequantize
@@ -16,6 +17,7 @@ from riffle8.formats import FORMATS, Format, dtype_name
 from riffle8.hardware import Capabilities, capabilities_of
 from riffle8.layouts import LAYOUTS, PLAIN, Layout
 from riffle8.ops.input_rule import InputRule
+from riffle8.ops.safety_net import try_backends
 
 TENSOR_FIELDS = ("packed", "scale", "input_scale", "input_zero_point", "code_sums")
 _SUM_ROWS = 256  # torch widens the whole operand of an integer sum, so give it a little at a time
@@ -149,12 +151,12 @@ class Storage(NamedTuple):
 
     def packed_as(self, layout: Layout | None) -> "Storage":
         """A copy in `layout`. None stands for the best layout and dialect of the device."""
+        try_backends(self.packed)
         auto, source = layout is None, self.logical()
         if layout is None:
-            layout = PLAIN
+            hardware = capabilities_of(self.packed.device)
+            layout = best_layout(hardware, self.packed.itemsize)
             if self.scale is not None:
-                hardware = capabilities_of(self.packed.device)
-                layout = best_layout(hardware)
                 source = source.in_dialect(
                     FORMATS[self.packed.dtype].in_dialect(fnuz=hardware.fnuz)
                 )
@@ -175,6 +177,8 @@ class Storage(NamedTuple):
         moved = self.copied_to(device)
         if self.spec.auto and capabilities_of(device) != capabilities_of(self.packed.device):
             return moved.packed_as(None)
+        if not self.layout.is_plain:
+            try_backends(moved.packed)
         return moved
 
     def overwrite(self, source: "Storage") -> None:
@@ -194,7 +198,9 @@ class Storage(NamedTuple):
                     torch.autograd.graph.increment_version(number)
 
 
-def best_layout(hardware: Capabilities) -> Layout:
+def best_layout(hardware: Capabilities, itemsize: int = 1) -> Layout:
+    if itemsize > 1 and BACKENDS["cdna"].unavailable(hardware):
+        return PLAIN  # no other backend has a kernel for 16-bit weights, and torch reads this order
     if hardware.vendor == "cpu" and core.active() is None:
         return PLAIN  # torch's own kernels would unshuffle any other on every call
     return LAYOUTS[hardware.layout]

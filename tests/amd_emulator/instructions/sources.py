@@ -38,7 +38,7 @@ def source(waves, operand, dtype, field="DWORD"):
 
 
 def sources(waves, inst, operands, dtypes):
-    """The values of `operands`, and the lanes that are to write a result (None: the active ones)."""
+    """The values of `operands`, and the lanes that write a result: None for the active ones."""
     values = [
         source(waves, operand, dtype, inst.modifiers.get(f"src{index}_sel", "DWORD"))
         for index, (operand, dtype) in enumerate(zip(operands, dtypes, strict=True))

@@ -61,7 +61,7 @@ def _lane_offsets(waves, inst, operand):
     modifiers=("offen", "offset", *_CACHE_HINTS),
 )
 def _buffer(waves, inst, data, lane_offset, descriptor, scalar_offset):
-    """An offset past the descriptor's size reads zero and writes nothing, which is how Triton masks.
+    """An offset past the descriptor's size reads zero and writes nothing: that is Triton's mask.
 
     That size is 2 GiB whatever the tensor's, so it protects nothing: a stray access faults here.
     """
@@ -112,7 +112,7 @@ def _scalar_load(waves, inst, result, base, offset):
 
 
 def _lds_places(waves, inst, address, width):
-    """Each active lane's wave, and its address for each of the instruction's one or two accesses."""
+    """Each active lane's wave, and its address in each of one or two accesses."""
     offsets = [inst.modifiers.get("offset", 0)]
     if "2" in inst.opcode.split("_")[1]:
         stride = width * (64 if "st64" in inst.opcode else 1)

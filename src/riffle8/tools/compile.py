@@ -1,0 +1,129 @@
+"""Building the kernels that a GPU would be given by default, on a machine without that GPU."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from riffle8.backends import BACKENDS
+from riffle8.blocks import Block, resolve_block
+from riffle8.formats import FORMATS
+from riffle8.hardware import Capabilities
+from riffle8.layouts import Layout
+from riffle8.ops.choice import willing_kernels
+from riffle8.problem import (
+    DequantizeProblem,
+    GroupedLinearProblem,
+    Heads,
+    LinearProblem,
+    NormQuantizeProblem,
+    Problem,
+    QuantizeLinearProblem,
+    QuantizeProblem,
+    RotaryProblem,
+    SiluQuantizeProblem,
+)
+from riffle8.tools.resources import Resources, resources_of
+
+# Llama-3-8B's, as N x K: merged QKV, attention's output, merged gate and up, and down.
+SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+ROW_COUNTS = tuple(2**power for power in range(13))
+_HEADS = Heads(32, 8, 128, key_start=4096, value_start=5120, width=6144)
+_EXPERTS = 8
+
+
+@dataclass
+class Build:
+    """One binary, and the problems that it serves."""
+
+    kernel: str
+    config: object
+    program: Any
+    problems: list[Problem] = field(default_factory=list)
+
+    def compile(self) -> Resources:
+        return resources_of(self.program.compile(self.problems[0].hardware))
+
+
+def layer_problems(
+    hardware: Capabilities,
+    shape: tuple[int, int],
+    m: int,
+    dtype: torch.dtype,
+    block: str | Block,
+    layout: Layout,
+) -> Iterator[Problem]:
+    """What a layer with this weight runs on m rows of bfloat16, or of a 16-bit weight's dtype."""
+    n, k = shape
+    if dtype not in FORMATS:
+        yield LinearProblem(hardware, m, n, k, dtype, None, dtype, None, layout, dtype)
+        return
+    rows, columns = map(min, resolve_block(block, shape), shape)
+    inputs = QuantizeProblem(hardware, (m, k), torch.bfloat16, FORMATS[dtype], (1, columns))
+    product = LinearProblem(
+        hardware, m, n, k, dtype, (1, columns), dtype, (rows, columns), layout, torch.bfloat16
+    )
+    yield from (inputs, product, QuantizeLinearProblem(inputs, product))
+
+
+def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
+    """What else a model runs around an 8-bit product, and to make its weight."""
+    hardware, format, half = product.hardware, FORMATS[product.w_dtype], torch.bfloat16
+    m, n, k = product.m, product.n, product.k
+    assert product.x_block is not None
+    assert product.w_block is not None
+    inputs = QuantizeProblem(hardware, (m, k), half, format, product.x_block)
+    yield replace(inputs, shape=(n, k), block=product.w_block)
+    yield DequantizeProblem(hardware, (n, k), format, product.w_block, half)
+    yield NormQuantizeProblem(inputs, half, None, has_residual=True)
+    yield SiluQuantizeProblem(inputs, row_stride=2 * k)
+    yield RotaryProblem(hardware, 1, m, _HEADS, half, _HEADS.head_size, 1, 4096, True, False)
+    yield GroupedLinearProblem(product, _EXPERTS)
+
+
+def default_builds(problems: Iterable[Problem], first: str | None = None) -> list[Build]:
+    """The distinct binaries that untuned choice gives `problems`, from the backend `first` down."""
+    from riffle8.backends.gpu.program import TritonKernel  # imports Triton
+
+    backends = list(BACKENDS.values())[list(BACKENDS).index(first) if first else 0 :]
+    builds: dict[object, Build] = {}
+    for problem in problems:
+        kernel = next(willing_kernels(problem, backends, []), None)
+        if isinstance(kernel, TritonKernel):
+            config = kernel.default_config(problem)
+            program = kernel.program(problem, config)
+            builds.setdefault(program, Build(kernel.name, config, program)).problems.append(problem)
+    return sorted(builds.values(), key=lambda build: build.kernel)
+
+
+def model_builds(
+    hardware: Capabilities,
+    shapes: Sequence[tuple[int, int]],
+    row_counts: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    block: str | Block,
+    layout: Layout,
+    first: str | None,
+) -> list[Build]:
+    """Every layer's kernels, and the surrounding ones for the first shape and the first M."""
+    if not hardware.is_gpu:
+        raise ValueError(f"{hardware.arch} is no GPU; its native core is built with the package")
+    if first is not None and first not in BACKENDS:
+        raise ValueError(f"unknown backend {first!r}; the backends are {', '.join(BACKENDS)}")
+    for name in (first or "gpu", "gpu"):
+        if reason := BACKENDS[name].unavailable(hardware):
+            raise ValueError(f"the {name} backend cannot serve {hardware.arch}: it {reason}")
+    problems: list[Problem] = []
+    for dtype in dtypes:
+        layers = [
+            problem
+            for shape in shapes
+            for m in row_counts
+            for problem in layer_problems(hardware, shape, m, dtype, block, layout)
+        ]
+        problems += layers
+        if dtype in FORMATS:
+            product = next(each for each in layers if isinstance(each, LinearProblem))
+            problems += surrounding_problems(product)
+    return default_builds(problems, first)
