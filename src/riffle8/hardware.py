@@ -31,6 +31,11 @@ class Capabilities:
         return self.vendor in ("nvidia", "amd")
 
     @property
+    def has_been_run(self) -> bool:
+        """Whether riffle8's tests have passed on the real thing. docs/hardware.md has the rest."""
+        return self.arch in ("cpu", "sm_90")
+
+    @property
     def fnuz(self) -> bool:
         return self.fp8 == _FNUZ
 
@@ -54,8 +59,16 @@ ARCHITECTURES = {
         Capabilities("sm_120", "nvidia", _OCP, shared_memory=99 * _KIB, processors=170),
         Capabilities("gfx908", "amd", lanes=64, processors=120),
         Capabilities("gfx90a", "amd", lanes=64, processors=104),
-        Capabilities("gfx942", "amd", _FNUZ, lanes=64, processors=304),
-        Capabilities("gfx950", "amd", _OCP, lanes=64, shared_memory=160 * _KIB, processors=256),
+        Capabilities("gfx942", "amd", _FNUZ, lanes=64, processors=304, layout="mfma16"),
+        Capabilities(
+            "gfx950",
+            "amd",
+            _OCP,
+            lanes=64,
+            shared_memory=160 * _KIB,
+            processors=256,
+            layout="mfma16",
+        ),
         Capabilities("gfx1100", "amd", processors=48),
         Capabilities("gfx1200", "amd", _OCP, processors=32),
     )
