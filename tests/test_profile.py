@@ -13,7 +13,7 @@ from riffle8.tools.profile import Selection, Workload, precompile
 from riffle8.tools.profile.candidates import find_candidates
 from riffle8.tools.profile.operands import Bench
 from riffle8.tools.profile.verify import Verifier
-from riffle8.tools.timing import time_in_turns
+from riffle8.tools.timing import GraphBatch, time_in_turns
 
 SMALL = "profile --m 5 --n 72 --k 288 --rounds 1 --device cpu"  # a later --device overrides
 BF16 = torch.bfloat16
@@ -275,6 +275,18 @@ def test_weights_rotate_while_a_kernel_is_timed():
         only_problem(SMALL, "--no-peers --rounds 3 --kernel *.planted")
     assert len(seen) >= 6
     assert len(seen) == len(kernel.launched)
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_the_tensors_that_it_writes():
+    def make_batch():
+        scratch = torch.zeros(1000, device="cuda")
+        return GraphBatch(lambda index: scratch.add_(1), calls=3)
+
+    batch = make_batch()
+    bystander = torch.zeros(1000, device="cuda")  # would get the same memory
+    assert batch.seconds() > 0
+    assert not bystander.any()
 
 
 def test_contenders_take_turns_and_a_hopeless_one_drops_out():
