@@ -69,9 +69,8 @@ def model_projections(
     """
     folder = find_folder(name, weights=False)
     config, description = read_config(folder, name, trust_remote_code), read_description(folder)
-    dtype = kernel_dtype(
-        dtype or (config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16)
-    )
+    if dtype is None:
+        dtype = kernel_dtype(config.dtype) if config.dtype in FLOAT_DTYPES else torch.bfloat16
     with torch.device("meta"):
         model = model_class(config, trust_remote_code)._from_config(config, dtype=dtype)
     plan = getattr(config.get_text_config(), "base_model_tp_plan", None) or {}
@@ -85,9 +84,8 @@ def model_projections(
             parent, _, child = group.name.rpartition(".")
             n, k = group.as_matrix(group.weight).shape
             whole = Projection(n, k, own, dtype, group.layers[0].bias is not None)
-            style = next(
-                (plan[each] for each in plan if fnmatch.fnmatch(group.name, f"*{each}")), ""
-            )
+            styles = (plan[each] for each in plan if fnmatch.fnmatch(group.name, f"*{each}"))
+            style = next(styles, "")
             siblings[parent][child] = _shard(whole, style, shards, model.get_submodule(parent))
 
     found: list[Projection] = []
