@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from riffle8.blocks import ceil_div
+from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import GroupedLinearProblem, LinearProblem
 
 _SHARED_BYTES = 224 * 1024  # the rest of an SM's is for barriers and the epilogue's terms
@@ -15,6 +15,9 @@ class LargeMConfig:
     depth: int  # chunks of K in a stage; their products are in flight together
     stages: int
     splits: int = 1  # of K, among programs
+    band: int = 8
+    tma: bool = True
+    batch: int = 4
 
     @property
     def consumers(self) -> int:
@@ -28,7 +31,13 @@ class LargeMConfig:
     @property
     def has_staging(self) -> bool:
         """Whether the output is worth a buffer from which TMA stores it."""
-        return self.tile_m * self.tile_n >= 128 * 128
+        return self.tile_m >= 128 == self.tile_n and self.tma
+
+    def boxes(self, problem: LinearProblem) -> tuple[int, int]:
+        """The rows of x in one copy, and the copies for a tile. Two cover an x that is shorter."""
+        if problem.m >= self.tile_m:
+            return self.tile_m, 1
+        return max(next_power_of_two(problem.m) // 2, 8), 2
 
     def steps(self, problem: LinearProblem) -> int:
         return ceil_div(problem.padded_k, 128 * self.depth * self.splits)
@@ -39,7 +48,7 @@ class LargeMConfig:
 
 def _filled(tile_m: int, tile_n: int, depth: int) -> LargeMConfig:
     config = LargeMConfig(tile_m, tile_n, depth, 0)
-    room = _SHARED_BYTES - config.consumers * 64 * tile_n * 2
+    room = _SHARED_BYTES - config.consumers * 64 * min(tile_n, 128) * 2
     return replace(config, stages=room // ((tile_m + tile_n) * 128 * depth))
 
 
@@ -53,13 +62,19 @@ _CHUNK_TIME = {
     _filled(64, 32, 4): 135,
     # SWEEP
     _filled(128, 128, 2): 999,
-    _filled(128, 64, 1): 999,
-    _filled(128, 32, 2): 999,
-    _filled(64, 128, 1): 999,
     _filled(64, 64, 4): 999,
-    _filled(64, 32, 2): 999,
-    LargeMConfig(64, 32, 2, 4): 999,
-    LargeMConfig(64, 64, 2, 3): 999,
+    _filled(128, 256, 1): 999,
+    replace(_filled(128, 256, 1), band=32): 999,
+    replace(_filled(256, 128, 1), band=16): 999,
+    replace(_filled(256, 128, 1), band=4): 999,
+    replace(_filled(256, 128, 1), tma=False): 999,
+    replace(_filled(256, 128, 1), batch=1): 999,
+    replace(_filled(128, 128, 2), band=32): 999,
+    replace(_filled(128, 128, 2), band=16): 999,
+    replace(_filled(128, 128, 1), band=32): 999,
+    replace(_filled(128, 128, 2), batch=8): 999,
+    replace(_filled(64, 64, 2), batch=8): 999,
+    replace(_filled(64, 32, 4), batch=16): 999,
 }
 
 
@@ -80,7 +95,7 @@ def default_config(problem: LinearProblem) -> LargeMConfig:
     def time(config: LargeMConfig) -> float:
         waves = ceil_div(config.tiles(problem), problem.hardware.processors)
         chunks = config.steps(problem) * config.depth
-        return waves * chunks * _CHUNK_TIME[replace(config, splits=1)] + 6000 * (config.splits > 1)
+        return waves * chunks * _CHUNK_TIME[replace(config, splits=1)] + 12000 * (config.splits > 1)
 
     return min(candidate_configs(problem), key=time)
 
@@ -103,12 +118,26 @@ def grouped_default(problem: GroupedLinearProblem) -> LargeMConfig:
     return min(grouped_configs(problem), key=time)
 
 
-def shares_w_scale(problem: LinearProblem, config: LargeMConfig) -> bool:
-    """Whether all of a tile's columns have the same scale."""
-    return (problem.w_block_rows or config.tile_n) % config.tile_n == 0
+def w_scales(problem: LinearProblem, config: LargeMConfig) -> int:
+    """How many block scales a tile's columns have, for one chunk."""
+    is_shared = (problem.w_block_rows or config.tile_n) % config.tile_n == 0
+    return 1 if is_shared or problem.w_k_blocks == 1 else config.tile_n
+
+
+def scale_batches(problem: LinearProblem, config: LargeMConfig) -> tuple[int, int]:
+    """The steps in a batch of block scales, and how many batches the ring can hold at once."""
+    if not problem.scales_vary_along_k:
+        return 1, 0
+    batch, steps = max(config.batch // config.depth, 1), config.steps(problem)
+    starts = [step % steps % batch == 0 for step in range(steps + config.stages)]
+    return batch, 1 + max(sum(starts[step + 1 : step + config.stages]) for step in range(steps))
 
 
 def _has_registers(problem: LinearProblem, config: LargeMConfig) -> bool:
-    if problem.w_k_blocks == 1 or shares_w_scale(problem, config):
-        return True
-    return config.tile_n <= 64  # a thread holds two steps' scales for each of its columns
+    if config.tile_n == 256:
+        return problem.fast_accum
+    if config.batch != 4 and not problem.scales_vary_along_k:
+        return False
+    if (config.band != 8 or not config.tma) and problem.m < 1024:
+        return False
+    return w_scales(problem, config) <= 64

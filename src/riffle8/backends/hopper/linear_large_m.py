@@ -33,13 +33,15 @@ from riffle8.backends.gpu.program import (
     size_like,
 )
 from riffle8.backends.gpu.split_k import sums_dtype, then_add_splits
+from riffle8.backends.hopper.block_scales import expert_scales
 from riffle8.backends.hopper.compat import tma_store
 from riffle8.backends.hopper.descriptors import TileMap
 from riffle8.backends.hopper.large_m_config import (
     LargeMConfig,
     candidate_configs,
     default_config,
-    shares_w_scale,
+    scale_batches,
+    w_scales,
 )
 from riffle8.backends.hopper.operands import Blocks, declines_codes, row_bytes, with_aligned_rows
 from riffle8.backends.hopper.ring import (
@@ -49,7 +51,7 @@ from riffle8.backends.hopper.ring import (
     sum_by_chunk,
     sum_in_place,
 )
-from riffle8.backends.hopper.schedule import count_tiles, locate
+from riffle8.backends.hopper.schedule import box_start, count_tiles, locate, rows_of
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
@@ -65,7 +67,12 @@ class _Constants:
     expert_slots: int
     x_blocks: Blocks
     w_blocks: Blocks
-    shares_w_scale: bool
+    box_rows: int  # of one copy of x
+    boxes: int
+    band: int  # of row tiles, which are walked together
+    batch_steps: int  # whose block scales are copied at once
+    scale_buffers: int  # for such batches; 0 without block scales
+    w_scales: int  # for each chunk of a tile
     epilogue: Epilogue
     is_integer: bool
     sums_by_chunk: bool
@@ -75,31 +82,34 @@ class _Constants:
 
 @gluon.jit
 def _store(
-    y: gl.tensor,
-    rows: gl.tensor,  # how many of y's exist
+    y: gl.tensor,  # 64 lanes of a tile
     out: gl.base_value,
     staging: gl.shared_memory_descriptor,
-    first_row: gl.tensor,
-    first_column: gl.tensor,
+    place: gl.tuple,
+    LANE: gl.constexpr,
+    m: gl.tensor,
     n: gl.tensor,
     C: gl.constexpr,
 ) -> None:
+    first_row, _, first_column, _, split = place
     if C.store_width == 0:
         tma.store_wait(0)  # for the staging buffer
         staging.store(y.to(out.dtype))
         fence_async_shared()
-        tma_store(out, [first_row.to(gl.int32), first_column], staging)
+        # Rows that a tile repeats are written twice, with the same bits.
+        tma_store(out, [box_start(first_row, 0, m, C) + LANE, first_column], staging)
     else:
         y = y.to(out.dtype.element_ty)
-        if y.dtype.primitive_bitwidth < 32:  # as they lie, four lanes would not fill a sector
-            LANES: gl.constexpr = min(C.config.tile_n // C.store_width, 32)
+        if y.dtype.primitive_bitwidth < 32:  # as they lie, four threads would not fill a sector
+            ACROSS: gl.constexpr = min(C.config.tile_n // C.store_width, 32)
             ROWS: gl.constexpr = gl.BlockedLayout(
-                [1, C.store_width], [32 // LANES, LANES], [4, 1], [1, 0]
+                [1, C.store_width], [32 // ACROSS, ACROSS], [4, 1], [1, 0]
             )
             y = gl.convert_layout(y, ROWS)
-        row = gl.arange(0, 64, gl.SliceLayout(1, y.type.layout))[:, None]
+        lane = LANE + gl.arange(0, 64, gl.SliceLayout(1, y.type.layout))[:, None]
+        row, is_own = rows_of(place, lane, m, C)
         column = first_column + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
-        gl.store(out + (first_row + row).to(gl.int64) * n + column, y, (row < rows) & (column < n))
+        gl.store(out + (split * m + row).to(gl.int64) * n + column, y, is_own & (column < n))
 
 
 @gluon.jit
@@ -115,69 +125,88 @@ def _spread(
 
 
 @gluon.jit
+def _consume_tile(
+    ring: gl.tuple,
+    out: gl.base_value,
+    staging: gl.shared_memory_descriptor,
+    vectors: gl.tuple,
+    sizes: gl.tuple,
+    place: gl.tuple,
+    turn: gl.tensor,
+    LANE: gl.constexpr,  # the first of this consumer's 64 in a tile; a second part lies 128 on
+    PARTS: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    TILE_N: gl.constexpr = C.config.tile_n
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_N, 32])
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, MMA)
+    COMPACT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    x_scale_ptr, x_zero_point_ptr, w_scale_ptr, w_sums_ptr, bias_ptr = vectors[:5]
+    m, n, offsets_ptr = sizes
+    first_column, expert = place[2], place[3]
+    lane = LANE + gl.arange(0, 64, gl.SliceLayout(1, MMA))
+
+    # Asked for now, the epilogue's terms have arrived when the sums are ready. Those of the
+    # columns wait in one register each.
+    of_rows = ()
+    for part in gl.static_range(PARTS):
+        row = gl.minimum(rows_of(place, lane + part * 128, m, C)[0], m - 1)
+        of_rows += (row_terms(x_scale_ptr, x_zero_point_ptr, row, C.epilogue),)  # type: ignore[assignment]
+    w_scale, code_sum, bias = column_terms(
+        expert_scales(w_scale_ptr, expert, n, C),
+        None if w_sums_ptr is None else w_sums_ptr + gl.minimum(expert, C.experts - 1) * n,
+        bias_ptr,
+        gl.minimum(first_column + gl.arange(0, TILE_N, COMPACT), n - 1),
+        C.epilogue,
+    )
+
+    zeros = gl.zeros([64, TILE_N], gl.int32 if C.is_integer else gl.float32, MMA)
+    if C.sums_by_chunk:
+        sums = sum_by_chunk(ring, turn, zeros, LANE, PARTS, C)
+    else:
+        sums = sum_in_place(ring, turn, zeros, LANE, PARTS, C)
+
+    of_columns = (
+        _spread(w_scale, 1, C.epilogue.scales_columns, COLUMNS),
+        _spread(code_sum, 0, C.epilogue.shifts, COLUMNS),
+        _spread(bias, 0, bias_ptr is not None, COLUMNS),
+    )
+    for part in gl.static_range(PARTS):
+        y = sums[part]
+        if C.config.splits == 1:
+            y = apply_terms(y, of_rows[part], of_columns, 0, C.epilogue)
+            if offsets_ptr is not None:
+                y = gl.where(expert < C.experts, y, 0.0)
+            is_own = rows_of(place, lane + part * 128, m, C)[1]
+            inside = is_own[:, None] & (first_column + gl.arange(0, TILE_N, COLUMNS) < n)[None, :]
+            y = finish(y, inside, vectors[5], vectors[6], C.epilogue.output)
+        _store(y, out, staging.index(LANE // 64), place, LANE + part * 128, m, n, C)
+
+
+@gluon.jit
 def _consume(
     ring: gl.tuple,
     out: gl.base_value,
     staging: gl.shared_memory_descriptor,
     vectors: gl.tuple,
     sizes: gl.tuple,
-    INDEX: gl.constexpr,
+    LANE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    CONFIG: gl.constexpr = C.config
-    TILE_N: gl.constexpr = CONFIG.tile_n
-    FIRST_ROW: gl.constexpr = INDEX * CONFIG.parts * 64
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_N, 32])
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, MMA)
-    COMPACT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    x_scale_ptr, x_zero_point_ptr, w_scale_ptr, w_sums_ptr, bias_ptr, out_scale_ptr, amax_ptr = (
-        vectors
-    )
-    m, n, offsets_ptr = sizes
-    lane_row, lane_column = gl.arange(0, 64, gl.SliceLayout(1, MMA)), gl.arange(0, TILE_N, COLUMNS)
-    zeros = gl.zeros([64, TILE_N], gl.int32 if C.is_integer else gl.float32, MMA)
+    PARTS: gl.constexpr = C.config.parts
     # Never make `turn` the bound of a loop: Triton 3.6 then takes it for dead, and it stays 0.
     turn = 0
     for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
-        first_row, end_row, first_column, expert, split = locate(tile, sizes, C)
-        first_row += FIRST_ROW
-        owner = gl.minimum(expert, C.experts - 1)
-        scale_rows = 1 if C.w_blocks.rows is None else gl.cdiv(n, C.w_blocks.rows)
-        w_scales = w_scale_ptr + owner * scale_rows * C.w_blocks.count
-        w_sums = None if w_sums_ptr is None else w_sums_ptr + owner * n
-
-        # Asked for now, the epilogue's terms have arrived when the sums are ready. Those of the
-        # columns wait in one register each.
-        rows, of_rows = (), ()
-        for part in gl.static_range(CONFIG.parts):
-            rows += (first_row + part * 64 + lane_row,)  # type: ignore[assignment]
-            row = gl.minimum(rows[part], end_row - 1)
-            of_rows += (row_terms(x_scale_ptr, x_zero_point_ptr, row, C.epilogue),)  # type: ignore[assignment]
-        column = gl.minimum(first_column + gl.arange(0, TILE_N, COMPACT), n - 1)
-        w_scale, code_sum, bias = column_terms(w_scales, w_sums, bias_ptr, column, C.epilogue)
-
-        if C.sums_by_chunk:
-            scaled_column = first_column if C.shares_w_scale else first_column + lane_column
-            scales = (x_scale_ptr, w_scales, rows, end_row, scaled_column, n, split * C.steps)
-            sums = sum_by_chunk(ring, turn, zeros, scales, FIRST_ROW, C)
+        place = locate(tile, sizes, C)
+        if PARTS == 2 and sizes[2] is not None and C.boxes == 1:
+            # Half of the groups end in a tile's first part.
+            if place[1] - box_start(place[0], 0, sizes[0], C) <= 128:
+                _consume_tile(ring, out, staging, vectors, sizes, place, turn, LANE, 1, C)
+            else:
+                _consume_tile(ring, out, staging, vectors, sizes, place, turn, LANE, 2, C)
         else:
-            sums = sum_in_place(ring, turn, zeros, FIRST_ROW, C)
+            _consume_tile(ring, out, staging, vectors, sizes, place, turn, LANE, PARTS, C)
         turn += C.steps
-
-        of_columns = (
-            _spread(w_scale, 1, C.epilogue.scales_columns, COLUMNS),
-            _spread(code_sum, 0, C.epilogue.shifts, COLUMNS),
-            _spread(bias, 0, bias_ptr is not None, COLUMNS),
-        )
-        for part in gl.static_range(CONFIG.parts):
-            y, top = sums[part], first_row + part * 64
-            if CONFIG.splits == 1:
-                y = apply_terms(y, of_rows[part], of_columns, 0, C.epilogue)
-                if offsets_ptr is not None:
-                    y = gl.where(expert < C.experts, y, 0.0)
-                inside = (rows[part] < end_row)[:, None] & (first_column + lane_column < n)[None, :]
-                y = finish(y, inside, out_scale_ptr, amax_ptr, C.epilogue.output)
-            _store(y, end_row - top, out, staging.index(INDEX), split * m + top, first_column, n, C)
     if C.store_width == 0:
         tma.store_wait(0)
 
@@ -221,14 +250,14 @@ def _linear_large_m_kernel(
         amax_ptr,
     )
     UPPER: gl.constexpr = 0
-    LOWER: gl.constexpr = 1
+    LOWER: gl.constexpr = 64
     # The last lists are the further partitions' warps and registers. The first gets what is left.
     if C.config.consumers == 2:
         gl.warp_specialize(
             [
                 (_consume, (ring, out, staging, vectors, sizes, UPPER, C)),
                 (_consume, (ring, out, staging, vectors, sizes, LOWER, C)),
-                (produce, (x_map, w_map, ring, sizes, C)),
+                (produce, (x_map, w_map, (x_scale_ptr, w_scale_ptr), ring, sizes, C)),
             ],
             [4, 1],
             [252 - C.producer_registers // 2, C.producer_registers],
@@ -237,7 +266,7 @@ def _linear_large_m_kernel(
         gl.warp_specialize(
             [
                 (_consume, (ring, out, staging, vectors, sizes, UPPER, C)),
-                (produce, (x_map, w_map, ring, sizes, C)),
+                (produce, (x_map, w_map, (x_scale_ptr, w_scale_ptr), ring, sizes, C)),
             ],
             [1],
             [C.producer_registers],
@@ -277,6 +306,7 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
     x_map, w_map, out_map = _maps(problem, config, experts)
     out_dtype = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
     steps, n = config.steps(problem), size_like(problem.n)
+    is_plain = not (experts or problem.scales_vary_along_k)
     constants = _Constants(
         config,
         problem.padded_k // 128,
@@ -285,11 +315,14 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
         experts or 1,
         max(next_power_of_two(experts or 1), 32),
         *Blocks.of(problem),
-        shares_w_scale(problem, config),
+        *config.boxes(problem),
+        config.band,
+        *scale_batches(problem, config),
+        w_scales(problem, config),
         Epilogue.of(problem),
         problem.is_integer,
         sums_by_chunk=problem.scales_vary_along_k or not (problem.is_integer or problem.fast_accum),
-        producer_registers=40 if experts else 24,
+        producer_registers=56 if config.parts == 1 else 40 if is_plain is False else 24,
         store_width=0 if out_map else min(n.divisor, 16 // out_dtype.itemsize),
     )
     out = out_map.argument if out_map else pointer(out_dtype, aligned=True)
@@ -349,13 +382,15 @@ def _maps(
     # would not stop at the end of a group.
     stores_by_tma = (
         config.has_staging
+        and m >= config.tile_m
+        and not problem.scales_vary_along_k
         and config.splits == 1
         and out_dtype.itemsize <= 2
         and n * out_dtype.itemsize % 16 == 0
         and not experts
     )
     return (
-        TileMap(problem.x_dtype, (m, row_bytes(k)), (config.tile_m, 128)),
-        TileMap(problem.w_dtype, (w_rows, 128), (config.tile_n, 128)),
+        TileMap(problem.x_dtype, (m, row_bytes(k)), (config.boxes(problem)[0], 128)),
+        TileMap(problem.w_dtype, (w_rows, 128), (min(config.tile_n, 128), 128)),
         TileMap(out_dtype, (m, n), (64, config.tile_n)) if stores_by_tma else None,
     )

@@ -40,7 +40,7 @@ class WeightOnlyConfig:
     tile_m: int
     tile_n: int
     warps: int  # each takes one 128-long chunk of K at a step
-    ahead: int  # steps whose weights are asked for while the previous kernel still runs
+    ahead: int  # by how many steps L2 is asked for the weights before they are read
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,13 @@ def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) ->
 
 
 @gluon.jit
-def _prefetch(w_rows: gl.tensor, C: gl.constexpr) -> None:
-    """Ask L2 for the first steps' weights. In a chunk, a program's rows lie together."""
+def _prefetch(w_rows: gl.tensor, first: gl.tensor, CHUNKS: gl.constexpr, C: gl.constexpr) -> None:
+    """Ask L2 for some chunks of weights. In each, a program's rows lie together."""
     WARPS: gl.constexpr = C.config.warps
-    chunk = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    size = gl.where(chunk < min(C.config.ahead * WARPS, C.k_chunks), C.config.tile_n * 128, 0)
+    thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    index = thread % 32 * WARPS + thread // 32  # a warp's threads would take turns
+    chunk = first + index
+    size = gl.where((index < CHUNKS) & (chunk < C.k_chunks), C.config.tile_n * 128, 0)
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
         "=r,l,r",
@@ -100,11 +102,12 @@ def _linear_weight_only_kernel(
     w_rows = w_ptr + (first_column // 128).to(gl.int64) * (C.k_chunks * _WEIGHT_TILE)
     w_rows += first_column % 128 * 128
     if C.config.ahead > 0:
-        _prefetch(w_rows, C)
+        _prefetch(w_rows, 0, C.config.ahead * WARPS, C)
     gdc_wait()
     gdc_launch_dependents()
 
-    OUT: gl.constexpr = gl.SliceLayout(0, MMA)
+    TOTAL: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, 2], [1, 1, WARPS], [1, 2, 0])
+    OUT: gl.constexpr = gl.SliceLayout(0, TOTAL)
     out_row = gl.arange(0, TILE_M, gl.SliceLayout(0, OUT))
     out_column = first_column + gl.arange(0, TILE_N, gl.SliceLayout(1, OUT))
     of_rows = row_terms(x_scale_ptr, x_zero_point_ptr, out_row, C.epilogue)
@@ -119,8 +122,15 @@ def _linear_weight_only_kernel(
     sums = zeros
     for first in range(0, C.k_chunks, WARPS):
         chunk, k = first + w_warp, (first + x_warp) * 128 + x_k
-        w = gl.load(w_rows + (chunk * _WEIGHT_TILE + w_row * 128 + w_k), chunk < C.k_chunks, 0.0)
+        w = gl.load(
+            w_rows + (chunk * _WEIGHT_TILE + w_row * 128 + w_k),
+            chunk < C.k_chunks,
+            0.0,
+            cache_modifier=".cg",
+        )
         x = gl.load(x_ptr + (x_row * C.k + k), (x_row < m) & (k < C.k), 0.0)
+        if C.config.ahead > 0:
+            _prefetch(w_rows, first + C.config.ahead * WARPS, WARPS, C)
         if C.w_blocks.count == 1:
             sums = mma_v2(widen(w, None, x.dtype), x, sums)
         else:
@@ -128,7 +138,7 @@ def _linear_weight_only_kernel(
             scale = gl.load(w_scale_ptr + (scales * C.w_blocks.count + block))
             sums += mma_v2(widen(w, None, x.dtype), x, zeros) * scale
 
-    y = apply_terms(gl.sum(sums, 0), of_rows, of_columns, 1, C.epilogue)
+    y = apply_terms(gl.sum(gl.convert_layout(sums, TOTAL), 0), of_rows, of_columns, 1, C.epilogue)
     inside = (out_row < m)[None, :] & (out_column < n)[:, None]
     y = finish(y, inside, out_scale_ptr, amax_ptr, C.epilogue.output)
     gl.store(out_ptr + out_row.to(gl.int64)[None, :] * n + out_column[:, None], y, inside)
@@ -146,22 +156,13 @@ class WeightOnlyLinear(TritonKernel[LinearProblem, WeightOnlyConfig, LinearLaunc
         return declines_weights(problem)
 
     def default_config(self, problem: LinearProblem) -> WeightOnlyConfig:
-        return WeightOnlyConfig(_tile_m(problem), 32, 8, 2)
+        return WeightOnlyConfig(_tile_m(problem), 16, 4, 2)
 
     def configs(self, problem: LinearProblem) -> Sequence[WeightOnlyConfig]:
         return [
             WeightOnlyConfig(_tile_m(problem), tile_n, warps, ahead)
-            for tile_n, warps in (
-                (16, 4),
-                (16, 8),
-                (16, 16),
-                (32, 4),
-                (32, 8),
-                (32, 16),
-                (64, 4),
-                (64, 8),
-            )
-            for ahead in (0, 2, 4)
+            for tile_n, warps in ((16, 2), (16, 4), (16, 8), (32, 4), (32, 8))
+            for ahead in (0, 1, 2, 4)
         ]
 
     def program(self, problem: LinearProblem, config: WeightOnlyConfig) -> Program:

@@ -14,9 +14,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from riffle8.backends.gpu.tiles import scale_row
+from riffle8.backends.hopper.block_scales import add_scaled, fetch_scales, make_buffers, read_scales
 from riffle8.backends.hopper.compat import tma_load
-from riffle8.backends.hopper.schedule import count_tiles, locate
+from riffle8.backends.hopper.schedule import box_start, count_tiles, locate
 
 _NOWHERE = gl.constexpr(-256)  # a row outside every matrix, where TMA reads zeros
 
@@ -35,7 +35,7 @@ def make_ring(
         mbarrier.init(filled.index(stage), count=1)
         mbarrier.init(emptied.index(stage), count=CONFIG.consumers)
     fence_async_shared()
-    return x_tiles, w_tiles, filled, emptied
+    return x_tiles, w_tiles, filled, emptied, make_buffers(C) if C.scale_buffers > 0 else filled
 
 
 @gluon.jit
@@ -49,77 +49,94 @@ def fetch_weights(
     C: gl.constexpr,
 ) -> None:
     CONFIG: gl.constexpr = C.config
-    _, w_tiles, filled, _ = ring
+    w_tiles, filled = ring[1], ring[2]
     _, _, first_column, expert, split = place
     # To TMA the weight is a matrix 128 bytes wide, with its layout's tiles one below another.
     band = gl.minimum(expert, C.experts) * gl.cdiv(n, 128) + first_column // 128
     first_row = band * (C.k_chunks * 128) + first_column % 128
-    mbarrier.expect(filled.index(stage), (CONFIG.tile_m + CONFIG.tile_n) * 128 * CONFIG.depth)
+    mbarrier.expect(
+        filled.index(stage), (C.boxes * C.box_rows + CONFIG.tile_n) * 128 * CONFIG.depth
+    )
     for index in gl.static_range(CONFIG.depth):
         chunk = (split * C.steps + step) * CONFIG.depth + index
         row = first_row + chunk * 128
         if CONFIG.splits * C.steps * CONFIG.depth > C.k_chunks:
             row = gl.where(chunk < C.k_chunks, row, _NOWHERE)
-        tma_load(w_map, [row, 0], filled.index(stage), w_tiles.index(stage * CONFIG.depth + index))
+        w = w_tiles.index(stage * CONFIG.depth + index)
+        if CONFIG.tile_n <= 128:
+            tma_load(w_map, [row, 0], filled.index(stage), w)
+        else:
+            tma_load(w_map, [row, 0], filled.index(stage), w.slice(0, 128))
+            tma_load(w_map, [row + C.k_chunks * 128, 0], filled.index(stage), w.slice(128, 128))
 
 
 @gluon.jit
 def produce(
     x_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
+    scale_ptrs: gl.tuple,
     ring: gl.tuple,
     sizes: gl.tuple,
     C: gl.constexpr,
 ) -> None:
     CONFIG: gl.constexpr = C.config
-    x_tiles, _, filled, emptied = ring
+    x_tiles, _, filled, emptied, buffers = ring
+    m, n = sizes[0], sizes[1]
     turn = 0
     for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
         place = locate(tile, sizes, C)
-        first_row, split = place[0], place[4]
         for step in range(C.steps):
-            stage = turn % CONFIG.stages
-            if turn >= C.early_steps:
-                mbarrier.wait(emptied.index(stage), (turn // CONFIG.stages & 1) ^ 1)
-                fetch_weights(w_map, ring, place, sizes[1], step, stage, C)
+            stage = (turn + step) % CONFIG.stages
+            if turn + step >= C.early_steps:
+                mbarrier.wait(emptied.index(stage), ((turn + step) // CONFIG.stages & 1) ^ 1)
+                fetch_weights(w_map, ring, place, n, step, stage, C)
+            if C.scale_buffers > 0:  # before x, whose missing bytes hold the stage open
+                fetch_scales(scale_ptrs, buffers, filled.index(stage), place, m, n, turn, step, C)
             for index in gl.static_range(CONFIG.depth):
-                k = ((split * C.steps + step) * CONFIG.depth + index) * 128
+                k = ((place[4] * C.steps + step) * CONFIG.depth + index) * 128
                 x = x_tiles.index(stage * CONFIG.depth + index)
-                tma_load(x_map, [first_row, k], filled.index(stage), x)
-            turn += 1
+                for lane in gl.static_range(0, C.boxes * C.box_rows, C.box_rows):
+                    box = x.slice(lane, C.box_rows) if C.boxes > 1 else x
+                    tma_load(x_map, [box_start(place[0], lane, m, C), k], filled.index(stage), box)
+        turn += C.steps
 
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple, slot: gl.tensor, FIRST_ROW: gl.constexpr, sums: gl.tensor, ADDS: gl.constexpr
+    ring: gl.tuple, slot: gl.tensor, LANE: gl.constexpr, sums: gl.tensor, ADDS: gl.constexpr
 ) -> gl.base_value:
-    x, w = ring[0].index(slot).slice(FIRST_ROW, 64), ring[1].index(slot).permute((1, 0))
+    x, w = ring[0].index(slot).slice(LANE, 64), ring[1].index(slot).permute((1, 0))
     return warpgroup_mma(x, w, sums, use_acc=ADDS, is_async=True)
 
 
 @gluon.jit
 def sum_in_place(
-    ring: gl.tuple, turn: gl.tensor, zeros: gl.tensor, FIRST_ROW: gl.constexpr, C: gl.constexpr
+    ring: gl.tuple,
+    turn: gl.tensor,
+    zeros: gl.tensor,
+    LANE: gl.constexpr,
+    PARTS: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tuple:
     """The sums stay in the tensor cores' accumulators, and one stage is always in flight."""
     CONFIG: gl.constexpr = C.config
     STAGES: gl.constexpr = CONFIG.stages
-    _, _, filled, emptied = ring
+    filled, emptied = ring[2], ring[3]
     upper, lower = zeros, zeros
     for step in range(C.steps):
         stage = (turn + step) % STAGES
         mbarrier.wait(filled.index(stage), (turn + step) // STAGES & 1)
-        if CONFIG.parts == 2:
-            pending = _multiply(ring, stage, FIRST_ROW, upper, True)
-            pending_lower = _multiply(ring, stage, FIRST_ROW + 64, lower, True)
+        if PARTS == 2:
+            pending = _multiply(ring, stage, LANE, upper, True)
+            pending_lower = _multiply(ring, stage, LANE + 128, lower, True)
             upper, lower = warpgroup_mma_wait(2, (pending, pending_lower))
         else:
             pending = upper
             for index in gl.static_range(CONFIG.depth):
-                pending = _multiply(ring, stage * CONFIG.depth + index, FIRST_ROW, pending, True)
+                pending = _multiply(ring, stage * CONFIG.depth + index, LANE, pending, True)
             upper = warpgroup_mma_wait(CONFIG.depth, (pending,))
         mbarrier.arrive(emptied.index((turn + step + STAGES - 1) % STAGES), pred=step > 0)
-    if CONFIG.parts == 2:
+    if PARTS == 2:
         upper, lower = warpgroup_mma_wait(0, (upper, lower))
     else:
         upper = warpgroup_mma_wait(0, (upper,))
@@ -132,8 +149,8 @@ def sum_by_chunk(
     ring: gl.tuple,
     turn: gl.tensor,
     zeros: gl.tensor,
-    scales: gl.tuple,
-    FIRST_ROW: gl.constexpr,
+    LANE: gl.constexpr,
+    PARTS: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
     """Each chunk is summed apart, scaled if the scales vary along K, and added in float32.
@@ -141,67 +158,31 @@ def sum_by_chunk(
     FP8 needs that in any case: the tensor cores keep only about 14 bits.
     """
     CONFIG: gl.constexpr = C.config
-    _, _, filled, emptied = ring
+    MMA: gl.constexpr = zeros.type.layout
+    filled, emptied, buffers = ring[2], ring[3], ring[4]
     upper, lower = zeros.to(gl.float32), zeros.to(gl.float32)
-    upcoming = _block_scales(scales, 0, C)
     for step in range(C.steps):
-        factors, upcoming = upcoming, _block_scales(scales, step + 1, C)  # hides their latency
         stage = (turn + step) % CONFIG.stages
         mbarrier.wait(filled.index(stage), (turn + step) // CONFIG.stages & 1)
-        if CONFIG.parts == 2:  # the registers hold one product at a time
-            part = warpgroup_mma_wait(0, (_multiply(ring, stage, FIRST_ROW, zeros, False),))
-            upper = _add_scaled(upper, part, factors[0], 0)
-            part = warpgroup_mma_wait(0, (_multiply(ring, stage, FIRST_ROW + 64, part, False),))
+        if PARTS == 2:  # the registers hold one product at a time
+            pending = _multiply(ring, stage, LANE, zeros, False)
+            scales = read_scales(buffers, turn, step, 0, LANE, MMA, C)
+            lower_scales = read_scales(buffers, turn, step, 0, LANE + 128, MMA, C)
+            part = warpgroup_mma_wait(0, (pending,))
+            upper = add_scaled(upper, part, scales)
+            part = warpgroup_mma_wait(0, (_multiply(ring, stage, LANE + 128, part, False),))
             mbarrier.arrive(emptied.index(stage))
-            lower = _add_scaled(lower, part, factors[0], 1)
+            lower = add_scaled(lower, part, lower_scales)
         else:
-            pending = ()
+            products, factors = (), ()
             for index in gl.static_range(CONFIG.depth):
                 slot = stage * CONFIG.depth + index
-                pending += (_multiply(ring, slot, FIRST_ROW, zeros, False),)  # type: ignore[assignment]
+                products += (_multiply(ring, slot, LANE, zeros, False),)  # type: ignore[assignment]
             for index in gl.static_range(CONFIG.depth):
-                part = warpgroup_mma_wait(CONFIG.depth - 1 - index, (pending[index],))
+                factors += (read_scales(buffers, turn, step, index, LANE, MMA, C),)  # type: ignore[assignment]
+            for index in gl.static_range(CONFIG.depth):
+                part = warpgroup_mma_wait(CONFIG.depth - 1 - index, (products[index],))
                 if index == CONFIG.depth - 1:
                     mbarrier.arrive(emptied.index(stage))
-                upper = _add_scaled(upper, part, factors[index], 0)
+                upper = add_scaled(upper, part, factors[index])
     return upper, lower
-
-
-@gluon.jit
-def _block_scales(scales: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """For each chunk of a step: the scales of each part's rows, then those of the columns."""
-    x_scale_ptr, w_scale_ptr, rows, end_row, column, n, first_step = scales
-    found = ()
-    for index in gl.static_range(C.config.depth):
-        chunk = (first_step + step) * C.config.depth + index
-        of_chunk = ()
-        for part in gl.static_range(C.config.parts):
-            of_chunk += (_block_scale(x_scale_ptr, rows[part], end_row, chunk, C.x_blocks),)  # type: ignore[assignment]
-        found += (of_chunk + (_block_scale(w_scale_ptr, column, n, chunk, C.w_blocks),),)  # type: ignore[assignment]  # noqa: RUF005
-    return found
-
-
-@gluon.jit
-def _block_scale(
-    scale_ptr: gl.tensor, row: gl.tensor, end: gl.tensor, chunk: gl.tensor, BLOCKS: gl.constexpr
-) -> gl.tensor:
-    if BLOCKS.count == 1:
-        scale = gl.to_tensor(1.0)
-    else:
-        block = gl.minimum(chunk // BLOCKS.chunks, BLOCKS.count - 1)
-        scale = gl.load(
-            scale_ptr + block + scale_row(row, BLOCKS.rows) * BLOCKS.count, row < end, 0.0
-        )
-    return scale
-
-
-@gluon.jit
-def _add_scaled(
-    sums: gl.tensor, product: gl.tensor, factors: gl.tuple, PART: gl.constexpr
-) -> gl.tensor:
-    x_scale, w_scale = factors[PART], factors[-1]
-    if len(x_scale.shape) == 1:
-        x_scale = x_scale[:, None]
-    if len(w_scale.shape) == 1:
-        w_scale = w_scale[None, :]
-    return sums + product.to(gl.float32) * (x_scale * w_scale)

@@ -34,8 +34,26 @@ def locate(tile: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> gl.tuple:
         expert = gl.sum(is_past.to(gl.int32), 0)
         start, end = gl.max(gl.where(is_past, ends, 0), 0), gl.min(gl.where(is_past, m, ends), 0)
         tile -= gl.max(gl.where(is_past, tiles_so_far, 0), 0)
-    row, column = tile_position(tile, gl.cdiv(end - start, C.config.tile_m), column_tiles)
+    row, column = tile_position(tile, gl.cdiv(end - start, C.config.tile_m), column_tiles, C.band)
     return start + row * C.config.tile_m, end, column * C.config.tile_n, expert, split
+
+
+@gluon.jit
+def box_start(first_row: gl.tensor, lane: gl.tensor, m: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The row of x at which the box begins that holds this lane of a tile.
+
+    TMA takes four times as long over a row that does not exist. So a box that would pass the end of
+    x moves back, and repeats some rows.
+    """
+    return gl.maximum(gl.minimum(first_row + lane // C.box_rows * C.box_rows, m - C.box_rows), 0)
+
+
+@gluon.jit
+def rows_of(place: gl.tuple, lane: gl.tensor, m: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """The rows of x in these lanes of a tile, and which of them are the tile's to store."""
+    first_row, end_row = place[0], place[1]
+    row = box_start(first_row, lane, m, C) + lane % C.box_rows
+    return row, (row >= first_row + lane // C.box_rows * C.box_rows) & (row < end_row)
 
 
 @gluon.jit

@@ -1,0 +1,120 @@
+"""Scales that vary along K, on their way through shared memory beside the tiles.
+
+A consumer that read them from memory would wait for longer than a product takes. The producer
+copies a batch of several steps' scales at once, since those of one row lie together, and counts the
+copy towards the first of these steps' stages.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from riffle8.backends.gpu.tiles import scale_row
+from riffle8.backends.hopper.compat import copy_to_shared
+from riffle8.backends.hopper.schedule import rows_of
+
+_MATRIX = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def make_buffers(C: gl.constexpr) -> gl.tuple:
+    """For w, a row of scales for each chunk of each batch; for x, the same for each 64 lanes."""
+    CHUNKS: gl.constexpr = C.batch_steps * C.config.depth
+    RUNS: gl.constexpr = C.scale_buffers * C.config.tile_m // 64
+    x = gl.allocate_shared_memory(gl.float32, [RUNS, CHUNKS, 64], _MATRIX)
+    w = gl.allocate_shared_memory(gl.float32, [C.scale_buffers, CHUNKS, C.w_scales], _MATRIX)
+    return x, w
+
+
+@gluon.jit
+def _buffer(turn: gl.tensor, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """`turn` is that of the tile's first step."""
+    BATCHES: gl.constexpr = (C.steps + C.batch_steps - 1) // C.batch_steps
+    return (turn // C.steps * BATCHES + step // C.batch_steps) % C.scale_buffers
+
+
+@gluon.jit
+def expert_scales(
+    w_scale_ptr: gl.tensor, expert: gl.tensor, n: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
+    rows = 1 if C.w_blocks.rows is None else gl.cdiv(n, C.w_blocks.rows)
+    return w_scale_ptr + gl.minimum(expert, C.experts - 1) * rows * C.w_blocks.count
+
+
+@gluon.jit
+def fetch_scales(
+    scale_ptrs: gl.tuple,
+    buffers: gl.tuple,
+    arrival: gl.shared_memory_descriptor,
+    place: gl.tuple,
+    m: gl.tensor,
+    n: gl.tensor,
+    turn: gl.tensor,
+    step: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    CHUNKS: gl.constexpr = C.batch_steps * C.config.depth
+    COPY: gl.constexpr = gl.BlockedLayout([1, 1], [CHUNKS, 32 // CHUNKS], [1, 1], [0, 1])
+    if step % C.batch_steps == 0:
+        _, _, first_column, expert, split = place
+        index = _buffer(turn, step, C)
+        chunk = (split * C.steps + step) * C.config.depth
+        chunk += gl.arange(0, CHUNKS, gl.SliceLayout(1, COPY))[:, None]
+        if C.x_blocks.count > 1:
+            # Unrolled, this would keep more addresses than the producer has registers.
+            for run in range(gl.minimum(C.config.tile_m // 64, gl.cdiv(2 * m, 64))):
+                lane = run * 64 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :]
+                buffer = buffers[0].index(index * (C.config.tile_m // 64) + run)
+                _copy(buffer, scale_ptrs[0], rows_of(place, lane, m, C)[0], m, chunk, C.x_blocks)
+        if C.w_blocks.count > 1:
+            column = first_column + gl.arange(0, C.w_scales, gl.SliceLayout(0, COPY))[None, :]
+            scales = expert_scales(scale_ptrs[1], expert, n, C)
+            _copy(buffers[1].index(index), scales, column, n, chunk, C.w_blocks)
+        async_copy.mbarrier_arrive(arrival, increment_count=True)
+
+
+@gluon.jit
+def _copy(
+    buffer: gl.shared_memory_descriptor,
+    scale_ptr: gl.tensor,
+    row: gl.tensor,
+    rows: gl.tensor,
+    chunk: gl.tensor,
+    BLOCKS: gl.constexpr,
+) -> None:
+    block = gl.minimum(chunk // BLOCKS.chunks, BLOCKS.count - 1)
+    row = scale_row(gl.minimum(row, rows - 1), BLOCKS.rows)
+    copy_to_shared(buffer, scale_ptr + (row * BLOCKS.count + block))
+
+
+@gluon.jit
+def read_scales(
+    buffers: gl.tuple,
+    turn: gl.tensor,
+    step: gl.tensor,
+    INDEX: gl.constexpr,
+    LANE: gl.constexpr,
+    MMA: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Those of 64 rows and of the columns, for one chunk of a step; 1 where they do not vary."""
+    x_scale = gl.full([1], 1.0, gl.float32, gl.SliceLayout(1, MMA))
+    w_scale = gl.full([1], 1.0, gl.float32, gl.SliceLayout(0, MMA))
+    if C.scale_buffers > 0:
+        CHUNKS: gl.constexpr = C.batch_steps * C.config.depth
+        RUNS: gl.constexpr = C.config.tile_m // 64
+        index, chunk = _buffer(turn, step, C), step % C.batch_steps * C.config.depth + INDEX
+        if C.x_blocks.count > 1:
+            x = buffers[0]._reinterpret(gl.float32, [C.scale_buffers * RUNS * CHUNKS, 64], _VECTOR)
+            x = x.index((index * RUNS + LANE // 64) * CHUNKS + chunk)
+            x_scale = x.load(gl.SliceLayout(1, MMA))
+        if C.w_blocks.count > 1:
+            w = buffers[1]._reinterpret(gl.float32, [C.scale_buffers * CHUNKS, C.w_scales], _VECTOR)
+            w_scale = w.index(index * CHUNKS + chunk).load(gl.SliceLayout(0, MMA))
+    return x_scale, w_scale
+
+
+@gluon.jit
+def add_scaled(sums: gl.tensor, product: gl.tensor, scales: gl.tuple) -> gl.tensor:
+    return sums + product.to(gl.float32) * (scales[0][:, None] * scales[1][None, :])
