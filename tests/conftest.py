@@ -4,8 +4,9 @@ import os
 import core_builds
 import pytest
 import torch
+from amd_emulator import emulate
 from hypothesis import HealthCheck, settings
-from support import DEVICES, TARGETS, Target, installed_cores, use_core
+from support import CDNA, DEVICES, TARGETS, Target, installed_cores, use_core
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
@@ -31,9 +32,22 @@ def pytest_addoption(parser):
         action="store_true",
         help="also test the instruction sets whose few extra instructions this processor lacks",
     )
+    parser.addoption(
+        "--emulate-gpu",
+        choices=CDNA,
+        help="give the tests that take a `target` this GPU's backends, emulated, and no others",
+    )
+    parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_configure(config):
+    config.addinivalue_line("markers", "matrix: takes long, so only `make test-matrix` runs it")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--matrix"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("matrix")])
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -64,6 +78,8 @@ def pytest_generate_tests(metafunc):
         targets += [Target("cpu", "cpu", each.name) for each in core_builds.emulated_sets()]
     if "native" in metafunc.fixturenames:
         metafunc.parametrize("native", [each.isa for each in targets if each.isa], indirect=True)
+    if arch := metafunc.config.getoption("--emulate-gpu"):
+        targets = [Target(backend, "cpu", emulated=arch) for backend in ("cdna", "gpu")]
     if "target" in metafunc.fixturenames:
         params = [_marked(each, each.device, str(each)) for each in targets]
         metafunc.parametrize("target", params, indirect=True)
@@ -95,10 +111,20 @@ def target(request, cores):
     """
     target = request.param
     with contextlib.ExitStack() as stack:
+        if target.emulated:
+            stack.enter_context(emulate(target.emulated))
         stack.enter_context(r8.use_backend(target.backend))
         if target.backend == "cpu":
             stack.enter_context(use_core(cores[target.isa] if target.isa else "is set aside"))
         yield target
+
+
+@pytest.fixture(params=CDNA)
+def amd(request):
+    """Each emulated AMD GPU, on which CPU tensors lie for the length of the test."""
+    pytest.importorskip("triton")
+    with emulate(request.param) as device:
+        yield device
 
 
 @pytest.fixture(params=[_marked(each, each, each) for each in DEVICES])

@@ -23,6 +23,7 @@ FORMATS = (*FP8, torch.int8)
 QMAX = {E4M3: 448, E4M3_FNUZ: 224, E5M2: 57344, E5M2_FNUZ: 28672, torch.int8: 127}
 LARGEST = {**QMAX, E4M3_FNUZ: 240, E5M2_FNUZ: 57344}
 LAYOUTS = ("plain", "mfma16", "mfma32", "hopper", "cpu")
+CDNA = ("gfx942", "gfx950")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -32,9 +33,12 @@ class Target:
     backend: str
     device: str
     isa: str | None = None  # of the native core
+    emulated: str | None = None  # the GPU that the CPU stands in for
 
     def __str__(self):
-        return f"{self.backend}@{self.device}" + (f"-{self.isa}" if self.isa else "")
+        return f"{self.backend}@{self.emulated or self.device}" + (
+            f"-{self.isa}" if self.isa else ""
+        )
 
 
 def installed_cores():

@@ -112,13 +112,13 @@ def _sum_split(
     first_k = split * (WAVES * P.step)
 
     gl.assume(laps > 0)  # or the first loads sink past the loop's guard, and lose their order
-    ring = ()
+    ring: gl.tuple = ()
     for slot in gl.static_range(RING):
         ring += (_fetch(pointers, rows, columns, first_k + slot * STRIDE, SUMS, C),)
     sums = gl.zeros([WAVES, P.tile_m, P.tile_n], gl.int32 if P.sums_integers else gl.float32, SUMS)
     # A whole lap is unrolled. Rotating the ring would copy registers, and so wait for their loads.
     for lap in range(laps):
-        refilled = ()
+        refilled: gl.tuple = ()
         for slot in gl.static_range(RING):
             x, w, scales = ring[slot]
             sums = accumulate(sums, x, w, scales, P, PINNED=True)

@@ -82,7 +82,7 @@ def load_step_scales(
     P: gl.constexpr,
 ) -> gl.tuple:
     """The scales that vary along K: none, one operand's, or both."""
-    scales = ()
+    scales: gl.tuple = ()
     if P.x_scales.k_blocks > 1:
         scales += (_load_scales(x_scale_ptr, rows, row, k // P.x_scales.block_k, P.x_scales),)
     if P.w_scales.k_blocks > 1:
