@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import typer
 
+from riffle8.cli.compile import compile_command
 from riffle8.cli.convert import convert
 from riffle8.cli.eval import eval_command
 from riffle8.cli.generate import generate
@@ -27,6 +28,7 @@ app.command()(generate)
 app.command()(info)
 app.command("profile")(profile_command)
 app.command("tune")(tune_command)
+app.command("compile")(compile_command)
 app.command()(convert)
 app.command()(inspect)
 app.command("eval")(eval_command)
