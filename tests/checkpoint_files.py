@@ -22,6 +22,18 @@ def packed_layers(model):
     return {name: each for name, each in model.named_modules() if isinstance(each, r8.Linear)}
 
 
+def packed_values(model):
+    """Each 8-bit matrix, dequantized. Those of experts go by their usual names on disk."""
+    values = {name: each.weight.dequantize().cpu() for name, each in packed_layers(model).items()}
+    for name, module in model.named_modules():
+        if isinstance(module, r8.Experts):
+            gates, ups = module.gate_up_proj.dequantize().cpu().chunk(2, 1)
+            stacks = {"gate": gates, "up": ups, "down": module.down_proj.dequantize().cpu()}
+            for part, stack in stacks.items():
+                values |= {f"{name}.{i}.{part}_proj": each for i, each in enumerate(stack)}
+    return values
+
+
 def stored_tensors(folder):
     files = folder.glob("model*.safetensors")
     return {name: each.clone() for file in files for name, each in load_file(file).items()}

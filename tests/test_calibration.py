@@ -11,7 +11,7 @@ from transformers import BertConfig, BertModel
 
 import riffle8 as r8
 from riffle8.nn.calibration import calibrate
-from riffle8.nn.layers import find_weights
+from riffle8.nn.layers import find_weights, skipped_modules
 from riffle8.nn.scheme import SCHEMES
 
 
@@ -28,7 +28,7 @@ def with_outliers(model):
 
 def smoothed(model, samples=(TOKENS,), skip=()):
     """Smooth without quantizing, and name the layers whose inputs were scaled."""
-    groups = find_weights(model, skip, head=False)
+    groups = find_weights(model, skipped_modules(model, skip), head=False)
     calibrate(model, groups, SCHEMES["int8"], samples)
     return {each.name for each in groups if getattr(each.layers[0], "smoothed", False)}
 

@@ -15,6 +15,7 @@ from checkpoint_files import (
     edit_tensors,
     logits,
     packed_layers,
+    packed_values,
     read_config,
     stored_tensors,
 )
@@ -29,11 +30,7 @@ from riffle8.ops import storage
 
 _ROOTS = [FIXTURES, *filter(None, [os.environ.get("RIFFLE8_TEST_CHECKPOINTS")])]
 _ALL = {file.parent.name: file.parent for root in _ROOTS for file in Path(root).glob("*/expected*")}
-SAMPLES = [
-    pytest.param(folder, id=name)
-    for name, folder in sorted(_ALL.items())
-    if "moe" not in read_config(folder)["model_type"]
-]
+SAMPLES = [pytest.param(folder, id=name) for name, folder in sorted(_ALL.items())]
 Q = "model.layers.0.self_attn.q_proj"
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*KV cache", "ignore:.*riffle8 reads them")
@@ -44,19 +41,20 @@ def test_a_sample_gives_its_writers_answers(sample, device):
     expected = load_file(sample / "expected.safetensors")
     tokens = expected["input_ids"]
     model = r8.load(sample, device=device, dtype=torch.float32)
-    layers = packed_layers(model)
-    assert len(layers) == 7 * model.config.num_hidden_layers
+    matrices = packed_values(model)
+    experts = getattr(model.config, "num_experts", 1)
+    assert len(matrices) == (4 + 3 * experts) * model.config.num_hidden_layers
     weights = {key[7:]: each for key, each in expected.items() if key.startswith("weight.")}
     assert weights
     for name, weight in weights.items():
-        assert torch.equal(layers[name].weight.dequantize().cpu(), weight)
+        assert torch.equal(matrices[name], weight)
     assert relative_error(logits(model, tokens), expected["logits"]) < 0.015
     for dtype in (torch.bfloat16, torch.float16):
         half = r8.load(sample, device=device, dtype=dtype)
         assert relative_error(logits(half, tokens), expected["logits"]) < 0.05
 
     widened = r8.load(sample, device=device, dtype=torch.float32, skip=["*"])
-    assert not packed_layers(widened)
+    assert not packed_values(widened)
     assert relative_error(logits(widened, tokens), expected["logits_weight_only"]) < 1e-5
 
 
@@ -360,17 +358,3 @@ def test_layers_that_transformers_passes_over_are_still_converted(tmp_path, monk
     convert(str(folder), tmp_path / "out")
     assert torch.equal(stored_tensors(tmp_path / "out")["mtp.weight"].float(), codes.float())
     assert len(packed_layers(r8.load(tmp_path / "out"))) == 14
-
-
-EXPERT = "model.layers.0.mlp.experts.1.up_proj"
-
-
-def test_experts_in_8_bits_are_refused_and_a_missing_one_is_noticed(tmp_path):
-    export(tmp_path, NATIVE, (0, 0), family="qwen3_moe")
-    drop(f"{EXPERT}.weight")(tmp_path)
-    with pytest.raises(r8.CheckpointError, match=f"lacks the tensor {EXPERT}.weight"):
-        r8.load(tmp_path)
-    put(f"{EXPERT}.weight", torch.ones(32, 64).to(E4M3))(tmp_path)
-    put(f"{EXPERT}.weight_scale", torch.ones(1))(tmp_path)
-    with pytest.raises(r8.CheckpointError, match=f"{EXPERT}.weight .* 8-bit expert"):
-        r8.load(tmp_path)

@@ -4,6 +4,7 @@ from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTens
 from riffle8.checkpoints.files import CheckpointError
 from riffle8.checkpoints.load import load
 from riffle8.checkpoints.save import save
+from riffle8.comparison import compare
 from riffle8.functional import (
     add_rmsnorm_quantize,
     compute_scale,
@@ -17,8 +18,10 @@ from riffle8.functional import (
 )
 from riffle8.hardware import capabilities
 from riffle8.inspection import explain
+from riffle8.nn.experts import Experts
 from riffle8.nn.generation import generate
 from riffle8.nn.linear import Linear
+from riffle8.nn.parallel import parallelize
 from riffle8.nn.quantize_model import quantize_model
 from riffle8.nn.scheme import Scheme
 from riffle8.ops.choice import use_backend
@@ -29,12 +32,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "Experts",
     "InputRule",
     "Linear",
     "PackedTensor",
     "Scheme",
     "add_rmsnorm_quantize",
     "capabilities",
+    "compare",
     "compute_scale",
     "explain",
     "from_codes",
@@ -42,6 +47,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "load",
+    "parallelize",
     "preshuffle",
     "quantize",
     "quantize_model",

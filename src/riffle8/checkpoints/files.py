@@ -6,12 +6,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from riffle8.ops.cuts import Cut
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -32,6 +35,16 @@ _DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "I8": torch.int8,
 }
+_KEPT_BYTES = 32 * 2**20  # pages of a file that stays mapped count as memory in use
+
+
+@dataclass
+class _OpenFiles:
+    handles: dict[Path, Any] = field(default_factory=dict)
+    bytes_read: int = 0
+
+
+_open_files: ContextVar[_OpenFiles | None] = ContextVar("riffle8_open_files", default=None)
 
 
 class CheckpointError(ValueError):
@@ -131,13 +144,16 @@ class StoredTensor:
         bits = re.search(r"\d+", self.dtype_code)  # all but BOOL name their width
         return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
-    def mapped(self) -> Tensor:
-        with _opened(self.file) as tensors:
-            return tensors.get_tensor(self.name)
+    def mapped(self, cut: Cut | None = None) -> Tensor:
+        """A view of the file, of which only the pages that are used get read."""
+        with _opened(self.file, self.nbytes) as tensors:
+            whole = tensors.get_tensor(self.name)
+        return whole if cut is None else cut.of(whole)
 
-    def read(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-        # Opened anew for each tensor: pages of a file that stays mapped count as memory in use.
-        return self.mapped().to(device, dtype, copy=True)
+    def read(
+        self, device: torch.device, dtype: torch.dtype | None = None, cut: Cut | None = None
+    ) -> Tensor:
+        return self.mapped(cut).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -166,11 +182,31 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def files_kept_open() -> Iterator[None]:
+    """For reading many small tensors, as opening a file parses its whole header."""
+    token = _open_files.set(_OpenFiles())
+    try:
+        yield
+    finally:
+        _open_files.reset(token)
+
+
+@contextlib.contextmanager
+def _opened(file: Path, to_read: int = 0) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
+    kept = _open_files.get()
     try:
-        with safe_open(file, "pt") as tensors:
-            yield tensors
+        if kept is None:
+            with safe_open(file, "pt") as tensors:
+                yield tensors
+        else:
+            if kept.bytes_read + to_read > _KEPT_BYTES:
+                kept.handles.clear()
+                kept.bytes_read = 0
+            if file not in kept.handles:
+                kept.handles[file] = safe_open(file, "pt")
+            kept.bytes_read += to_read
+            yield kept.handles[file]
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{file} is damaged: {error}") from error

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,14 @@ from torch import Tensor, nn
 from riffle8.checkpoints.companions import copy_companions
 from riffle8.checkpoints.files import GENERATION_CONFIG, Progress
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
+from riffle8.checkpoints.stacks import names_on_disk
 from riffle8.checkpoints.staging import staged_folder
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.formats import dtype_name
+from riffle8.nn.expert_weights import STACKS
+from riffle8.nn.experts import Experts
 from riffle8.nn.linear import TransposedLinear
+from riffle8.nn.parallel.layers import is_sharded
 from riffle8.tensor import PackedTensor
 
 
@@ -43,9 +48,13 @@ def save(
         raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
     with staged_folder(path, overwrite=overwrite) as folder:
         writer = CheckpointWriter(folder, shard_bytes)
-        tensors = _tensors_on_disk(model)
+        stacks = names_on_disk(model, _8_bit_stacks(model))
+        tensors = _tensors_on_disk(model, stacks.keys()) | stacks
         for done, (name, entry) in enumerate(tensors.items(), 1):
-            if isinstance(entry, str):
+            if isinstance(entry, list):
+                stack: Any = model.get_parameter(name)
+                writer.add_stack(entry, stack, name.rpartition(".")[2])
+            elif isinstance(entry, str):
                 layer: Any = model.get_submodule(entry)
                 transposed = isinstance(layer, TransposedLinear)
                 weight = layer.weight.t() if transposed else layer.weight
@@ -68,6 +77,16 @@ def _is_8_bit(tensor: Tensor) -> bool:
     return isinstance(tensor, PackedTensor) and tensor.scale is not None
 
 
+def _8_bit_stacks(model: nn.Module) -> list[str]:
+    layers = ((name, each) for name, each in model.named_modules() if isinstance(each, Experts))
+    return [
+        f"{name}.{stack}"
+        for name, layer in layers
+        for stack in STACKS
+        if _is_8_bit(getattr(layer, stack))
+    ]
+
+
 def _check_model(model: Any) -> None:
     from transformers import PreTrainedModel
 
@@ -81,21 +100,29 @@ def _check_model(model: Any) -> None:
             f"model must be a transformers model, got {type(model).__name__}; for any other, "
             "use torch.save(model.state_dict(), path)"
         )
-    state = model.state_dict(keep_vars=True)
+    if is_sharded(model):
+        raise ValueError("the model holds only one rank's share; save it before r8.parallelize")
+    state, stacks = model.state_dict(keep_vars=True), _8_bit_stacks(model)
     for name, tensor in state.items():
         if tensor.is_meta:
             raise ValueError(f"{name} holds no values")
-        if _is_8_bit(tensor) and not (name.endswith(".weight") and tensor.dim() == 2):
+        is_matrix = name.endswith(".weight") and tensor.dim() == 2
+        if _is_8_bit(tensor) and not (is_matrix or name in stacks):
             raise ValueError(f"{name} is 8-bit, but is not the weight of a linear layer")
     if not any(_is_8_bit(tensor) for tensor in state.values()):
         raise ValueError("the model has no 8-bit layers; call r8.quantize_model(model) first")
 
 
-def _tensors_on_disk(model: Any) -> dict[str, Tensor | str]:
-    """Under the names that other readers know. An 8-bit weight is given as its module's name."""
+def _tensors_on_disk(model: Any, stacks: Iterable[str]) -> dict[str, Tensor | str]:
+    """All but `stacks`, under the names that other readers know.
+
+    An 8-bit weight is given as its module's name.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     state = model.state_dict(keep_vars=True)
+    for name in stacks:
+        del state[name]
     for name, source in model.all_tied_weights_keys.items():
         if name != source and name in state and state[name] is state.get(source):
             del state[name]

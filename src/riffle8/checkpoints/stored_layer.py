@@ -19,6 +19,7 @@ from riffle8.nn.stored_scales import (
     weight_scale,
     widen_scale,
 )
+from riffle8.ops.cuts import Cut
 from riffle8.ops.input_rule import InputRule
 from riffle8.tensor import PackedTensor
 
@@ -75,9 +76,16 @@ class StoredLayer:
         return replace(scheme, inputs=InputRule("tensor", symmetric=symmetric), static=True)
 
     def read(
-        self, scheme: Scheme, device: torch.device, dtype: torch.dtype, *, transposed: bool
+        self,
+        scheme: Scheme,
+        device: torch.device,
+        dtype: torch.dtype,
+        cut: Cut | None,
+        *,
+        transposed: bool,
     ) -> PackedTensor:
         """The weight as `[N, K]` in the plain layout. `transposed`: it is stored as `[K, N]`."""
+        assert cut is None or not transposed
         shape = self.shape[::-1] if transposed else self.shape
         grid = block_grid(shape, resolve_block(scheme.block, shape))
         if not fits_grid(self.scale.shape, grid):
@@ -89,21 +97,24 @@ class StoredLayer:
             raise CheckpointError(
                 f"{self.weight_zero_point} is not zero; asymmetric weights cannot be read"
             )
-        codes = self._read_codes(device)
+        codes = self._read_codes(device, cut)
         codes = codes.t() if transposed else codes
         try:
-            scale = weight_scale(str(self.scale), self.scale.read(_CPU), codes, scheme.block)
+            scale, block = widen_scale(str(self.scale), self.scale.read(_CPU)), scheme.block
+            if cut is not None:
+                scale, block = cut.scales(scale.reshape(grid), block, shape)
+            scale = weight_scale(str(self.scale), scale, codes, block)
             rule = self._input_rule(scheme, shape[1])
         except ValueError as error:
             raise CheckpointError(str(error)) from error
-        return from_codes(codes, scale, scheme.block, dtype=dtype).with_inputs(rule)
+        return from_codes(codes, scale, block, dtype=dtype).with_inputs(rule)
 
-    def _read_codes(self, device: torch.device) -> Tensor:
-        codes = self.codes.read(device)
-        if codes.dtype != torch.int32:
-            return codes
+    def _read_codes(self, device: torch.device, cut: Cut | None) -> Tensor:
+        if self.codes.dtype_code != "I32":
+            return self.codes.read(device, None, cut)
         # Four to a word, lowest byte first, each with 128 added.
-        return (codes.view(torch.uint8)[:, : self.shape[1]] ^ 0x80).view(torch.int8)
+        codes = self.codes.mapped().view(torch.uint8)[:, : self.shape[1]]
+        return ((codes if cut is None else cut.of(codes)).to(device) ^ 0x80).view(torch.int8)
 
     def _input_rule(self, scheme: Scheme, k: int) -> InputRule | None:
         rule = scheme.inputs
@@ -122,6 +133,20 @@ class StoredLayer:
                 f"{self.input_zero_point} is {zero}, which {scheme.dtype} inputs cannot have"
             )
         return InputRule("tensor", scale, int(zero), symmetric=False)
+
+
+@dataclass(frozen=True)
+class LayerSource:
+    """An 8-bit layer on disk, with the scheme and orientation that its module gives it."""
+
+    stored: StoredLayer
+    scheme: Scheme
+    transposed: bool
+
+    def read(
+        self, device: torch.device, dtype: torch.dtype, cut: Cut | None = None
+    ) -> PackedTensor:
+        return self.stored.read(self.scheme, device, dtype, cut, transposed=self.transposed)
 
 
 def take_layer(name: str, tensors: dict[str, StoredTensor]) -> StoredLayer:

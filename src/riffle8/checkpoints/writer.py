@@ -17,6 +17,7 @@ from riffle8.checkpoints.formats.description import WHOLE_ROW, Fields
 from riffle8.checkpoints.shards import ShardWriter
 from riffle8.checkpoints.skeleton import without_quantization
 from riffle8.formats import FORMATS
+from riffle8.nn.expert_weights import split_matrices
 from riffle8.nn.scheme import Scheme
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import Storage
@@ -59,6 +60,11 @@ class CheckpointWriter:
         self._layers[scheme] += dict.fromkeys((name, alias))
         for obstacle in _obstacles(scheme, stored, transposed):
             self._obstacles[obstacle].append(name)
+
+    def add_stack(self, names: Iterable[str], stack: PackedTensor, kind: str) -> None:
+        """A stack of experts as linear layers with these names. kind: a key of `STACKS`."""
+        for name, matrix in zip(names, split_matrices(stack, kind), strict=True):
+            self.add_layer(name, name, matrix, transposed=False)
 
     def finish(self, config: Fields, linear_layers: Iterable[str]) -> None:
         """linear_layers: the names in memory of all of them, a tied head included."""

@@ -51,10 +51,12 @@ class WeightGroup:
         release_freed_memory()
 
 
-def find_weights(model: nn.Module, skip: Iterable[str], *, head: bool) -> list[WeightGroup]:
+def find_weights(
+    model: nn.Module, skipped: Iterable[nn.Module], *, head: bool
+) -> list[WeightGroup]:
     """The weights to convert. One that is tied to anything that stays in 16 bits stays too."""
     names, heads = _names(model), output_heads(model)
-    kept = skipped_modules(model, skip) | _routers(model) | (set() if head else heads)
+    kept = {*skipped, *_routers(model)} | (set() if head else heads)
 
     holders: dict[int, list[nn.Module]] = defaultdict(list)
     pinned = set()
@@ -128,6 +130,9 @@ def _names(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 def skipped_modules(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
     names = _names(model)
+    for module, aliases in names.items():  # experts' projections are parameters, not modules
+        stacks = [key for key in module._parameters if key.endswith("_proj")]
+        aliases += [f"{alias}.{key}" for alias in aliases for key in stacks]
     skipped: set[nn.Module] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not isinstance(pattern, str):
@@ -141,7 +146,7 @@ def skipped_modules(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
             warnings.warn(
                 f"skip pattern {pattern!r} matches no module; a pattern covers the whole name, "
                 f"as '*.{pattern}' would",
-                stacklevel=4,
+                stacklevel=3,
             )
         skipped.update(inner for module in matches for inner in module.modules())
     return skipped

@@ -3,6 +3,7 @@
 from riffle8.backends.gpu.add_rmsnorm_quantize import TritonNormQuantize
 from riffle8.backends.gpu.compute_scale import TritonScale
 from riffle8.backends.gpu.dequantize import TritonDequantize
+from riffle8.backends.gpu.experts import TritonCombine, TritonScatterQuantize, TritonSort
 from riffle8.backends.gpu.grouped_linear import TritonGroupedLinear
 from riffle8.backends.gpu.linear import TritonLinear
 from riffle8.backends.gpu.quantize import TritonQuantize, TritonSiluQuantize
@@ -20,4 +21,7 @@ KERNELS = (
     TritonRotary(),
     TritonLinear(),
     TritonGroupedLinear(),
+    TritonSort(),
+    TritonScatterQuantize(),
+    TritonCombine(),
 )

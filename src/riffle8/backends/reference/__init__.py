@@ -1,6 +1,11 @@
 """The definition of every operation, in PyTorch alone, and the last resort on any device."""
 
 from riffle8.backends.reference.add_rmsnorm_quantize import ReferenceNormQuantize
+from riffle8.backends.reference.experts import (
+    ReferenceCombine,
+    ReferenceScatterQuantize,
+    ReferenceSort,
+)
 from riffle8.backends.reference.grouped_linear import ReferenceGroupedLinear
 from riffle8.backends.reference.linear import ReferenceLinear
 from riffle8.backends.reference.quantize import (
@@ -20,4 +25,7 @@ KERNELS = (
     ReferenceRotary(),
     ReferenceLinear(),
     ReferenceGroupedLinear(),
+    ReferenceSort(),
+    ReferenceScatterQuantize(),
+    ReferenceCombine(),
 )

@@ -1,0 +1,148 @@
+"""Giving a model its tensors one at a time: 8-bit weights as they are, float ones quantized."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from riffle8.checkpoints.files import Progress, StoredTensor
+from riffle8.checkpoints.matching import Match
+from riffle8.checkpoints.stacks import CodeStack, FloatStack
+from riffle8.checkpoints.stored_layer import LayerSource
+from riffle8.functional import preshuffle
+from riffle8.nn.expert_weights import STACKS, find_experts, install_experts, pack_stack
+from riffle8.nn.layers import WeightGroup, find_weights
+from riffle8.nn.parallel.plan import Sharding
+from riffle8.nn.parallel.weights import pack_part, pack_stack_part
+from riffle8.nn.scheme import Scheme
+from riffle8.ops.cuts import Cut
+from riffle8.tensor import PackedTensor
+
+_Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters or buffers
+
+
+class Filler:
+    """Takes each tensor from `match` if it is there, and from the model itself if not."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        match: Match,
+        scheme: Scheme,
+        skipped: set[nn.Module],
+        device: torch.device,
+        sharding: Sharding | None,
+    ) -> None:
+        self._model, self._match, self._scheme, self._skipped = model, match, scheme, skipped
+        self._device, self._sharding = device, sharding
+        floats: dict[str, StoredTensor | FloatStack] = {**match.tensors, **match.float_stacks}
+        state = model.state_dict(keep_vars=True)
+        self._sources = {id(state[name]): source for name, source in floats.items()}
+        self._placeholders = [state[name] for name in floats]  # which keeps their ids taken
+
+    def fill(self, progress: Progress) -> None:
+        model, match = self._model, self._match
+        stored = _stored_groups(model, match)
+        if match.is_8_bit:
+            groups, names = list(stored), {name.rpartition(".")[0] for name in match.code_stacks}
+            experts = {name: model.get_submodule(name) for name in sorted(names)}
+        else:
+            groups = find_weights(model, self._skipped, head=self._scheme.head)
+            experts = find_experts(model, self._skipped)
+        converted = {(layer, "weight") for group in groups for layer in group.layers}
+        converted |= {(module, name) for module in experts.values() for name in STACKS}
+
+        # Largest first: the memory needed to quantize it is then free again for what follows.
+        groups.sort(key=lambda each: -each.weight.numel())
+        steps: list[Callable[[], None]] = [
+            *(partial(self._install_experts, *each) for each in experts.items()),
+            *(partial(self._install, group, stored.get(group)) for group in groups),
+            *(partial(self._move, slots) for slots in _other_tensors(model, converted)),
+        ]
+        for done, step in enumerate(steps, 1):
+            step()
+            progress(done, len(steps))
+
+    def _cut(self, module: nn.Module, name: str) -> Cut | None:
+        return None if self._sharding is None else self._sharding.cuts.get((module, name))
+
+    def _values(self, tensor: Tensor, cut: Cut | None) -> Tensor:
+        if id(tensor) in self._sources:
+            return self._sources[id(tensor)].read(self._device, tensor.dtype, cut)
+        if cut is None:
+            return tensor.detach().to(self._device)
+        return cut.copy_of(tensor.detach(), self._device)
+
+    def _install(self, group: WeightGroup, source: LayerSource | None) -> None:
+        cut = self._cut(group.layers[0], "weight")
+        if source is not None:
+            weight = source.read(self._device, group.weight.dtype, cut)
+            if self._skipped.isdisjoint(group.layers):
+                group.install(preshuffle(weight))
+            else:
+                group.install_floats(weight.dequantize(weight.dtype))
+        elif self._sharding is None or cut is None:
+            group.install(self._scheme.pack(group.as_matrix(self._values(group.weight, None))))
+        else:
+            values, ranks = self._values(group.weight, cut), self._sharding.ranks
+            group.install(pack_part(values, self._scheme, cut, ranks))
+
+    def _install_experts(self, module_name: str, module: nn.Module) -> None:
+        stacks: dict[str, PackedTensor] = {}
+        for name in STACKS:
+            source: CodeStack | None = self._match.code_stacks.get(f"{module_name}.{name}")
+            if source is None:
+                stacks[name] = self._packed_stack(module, name)
+                continue
+            stack = source.read(
+                self._device, module.get_parameter(name).dtype, self._cut(module, name)
+            )
+            if module in self._skipped:
+                module.register_parameter(name, nn.Parameter(stack.dequantize(stack.dtype)))
+            else:
+                stacks[name] = preshuffle(stack)
+        if stacks:
+            install_experts(module, stacks)
+
+    def _packed_stack(self, module: nn.Module, name: str) -> PackedTensor:
+        cut = self._cut(module, name)
+        values = self._values(module.get_parameter(name), cut)
+        if self._sharding is None or cut is None:
+            return pack_stack(values, name, self._scheme)
+        return pack_stack_part(values, name, self._scheme, cut, self._sharding.ranks)
+
+    def _move(self, slots: list[_Slot]) -> None:
+        module, name = slots[0]
+        old = (module._parameters | module._buffers)[name]
+        assert old is not None
+        new = self._values(old, self._cut(module, name))
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        for module, name in slots:
+            table: dict = module._parameters if name in module._parameters else module._buffers
+            table[name] = new
+
+
+def _stored_groups(model: nn.Module, match: Match) -> dict[WeightGroup, LayerSource]:
+    """Each 8-bit layer on disk, with the layers that are tied to it and have no codes there."""
+    modules = {model.get_submodule(name): name for name in match.layers}
+    tied: dict[int, list[nn.Module]] = defaultdict(list)
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module not in modules:
+            tied[id(module.weight)].append(module)
+    return {
+        WeightGroup(name, (module, *tied[id(module.weight)])): match.layers[name]
+        for module, name in modules.items()
+    }
+
+
+def _other_tensors(model: nn.Module, converted: set[tuple[nn.Module, str]]) -> list[list[_Slot]]:
+    """For each tensor but the `converted` ones, the places that hold it."""
+    slots: dict[int, list[_Slot]] = defaultdict(list)
+    for module in model.modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and (module, name) not in converted:
+                slots[id(tensor)].append((module, name))
+    return list(slots.values())

@@ -1,0 +1,172 @@
+"""A layer of experts with 8-bit weights."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from riffle8.backends.reference import experts as differentiable
+from riffle8.backends.reference.grouped_linear import runs
+from riffle8.formats import dtype_name
+from riffle8.nn.linear import as_parameter
+from riffle8.ops.arguments import check_float_dtype, check_tensor
+from riffle8.ops.experts import combine, scatter_quantize, sort_choices
+from riffle8.ops.grouped_linear import grouped_linear
+from riffle8.ops.silu_mul_quantize import silu_mul_quantize
+from riffle8.ops.target import Target
+from riffle8.tensor import PackedTensor, oriented
+
+Activation = Callable[[Tensor], Tensor]
+
+
+class Experts(nn.Module):
+    """Gated MLPs, of which each token runs a few: `down(activation(gate(x)) * up(x))`.
+
+    gate_up: a PackedTensor `[E, 2 * I, H]`, with each expert's gate rows before its up rows.
+    down: a PackedTensor `[E, H, I]`. `r8.preshuffle` both for speed.
+    activation: an elementwise function or module, or transformers' name for one, such as "silu".
+    """
+
+    def __init__(
+        self, gate_up: PackedTensor, down: PackedTensor, activation: Activation | str = "silu"
+    ) -> None:
+        _check_weights(gate_up, down)
+        super().__init__()
+        self.num_experts, self.hidden_dim, self.intermediate_dim = down.shape
+        self.gate_up_proj, self.down_proj = as_parameter(gate_up), as_parameter(down)
+        self.act_fn = _resolve_activation(activation)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """For tokens `[T, H]`, the weighted sums of the experts that they chose, `[T, top_k]`.
+
+        A choice outside `range(E)` adds nothing. The same call gives the same bits.
+        """
+        x, gate_up, down = hidden_states, self.gate_up_proj, self.down_proj
+        _check_inputs(x, top_k_index, top_k_weights, down)
+        if top_k_index.numel() == 0:
+            return torch.zeros_like(x)
+        rows, offsets = sort_choices(top_k_index, down.shape[0])
+
+        # A CPU's own quantizer is faster on the copies than the reference is on the tokens.
+        target = _target(gate_up, x) if x.is_cuda else None
+        if target is None:
+            both = _product(differentiable.scatter(x, rows), gate_up, offsets)
+        else:
+            both = _product_of_codes(
+                *scatter_quantize(x, rows, target), target, gate_up, offsets, x.dtype
+            )
+
+        gate, up = both.chunk(2, -1)
+        target = _target(down, both) if _is_silu(self.act_fn) else None
+        if target is None:
+            y = _product(self.act_fn(gate) * up, down, offsets)
+        else:
+            y = _product_of_codes(
+                *silu_mul_quantize(gate, up, target), target, down, offsets, x.dtype
+            )
+
+        if _needs_gradient(y) or _needs_gradient(top_k_weights):
+            return differentiable.combine(y, rows, top_k_weights)
+        return combine(y, rows, top_k_weights)
+
+    def extra_repr(self) -> str:
+        weight = self.down_proj
+        text = "experts={}, hidden={}, intermediate={}".format(*weight.shape)
+        if not isinstance(weight, PackedTensor):
+            return text
+        codes = dtype_name(weight.packed.dtype)
+        return f"{text}, codes={codes}, block={weight.block}, layout={weight.layout_name}"
+
+
+def _needs_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _target(weight: Tensor, x: Tensor) -> Target | None:
+    """What a fused quantizer may turn x into. Those record no gradient."""
+    if not isinstance(weight, PackedTensor) or _needs_gradient(x):
+        return None
+    return Target.input_of(oriented(weight))
+
+
+def _product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    if isinstance(weight, PackedTensor):
+        return grouped_linear(x, None, None, oriented(weight), offsets, x.dtype)
+    y = x.new_zeros((len(x), weight.shape[1]))  # an adapter has put a plain tensor in its place
+    for expert, rows in runs(offsets, len(x)):
+        y[rows] = F.linear(x[rows], weight[expert])
+    return y
+
+
+def _product_of_codes(
+    codes: Tensor,
+    scale: Tensor,
+    target: Target,
+    weight: Tensor,
+    offsets: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    assert isinstance(weight, PackedTensor)
+    block = tuple(codes.shape) if isinstance(target.block, str) else (1, target.block[-1])
+    return grouped_linear(codes, scale, block, oriented(weight), offsets, dtype)
+
+
+def _is_silu(activation: object) -> bool:
+    if not isinstance(activation, nn.Module):
+        return activation is F.silu
+    kind = type(activation)  # by name, so that models from elsewhere do not import transformers
+    is_theirs = kind.__name__ == "SiLUActivation" and kind.__module__ == "transformers.activations"
+    is_hooked = activation._forward_hooks or activation._forward_pre_hooks
+    return (kind is nn.SiLU or is_theirs) and not is_hooked
+
+
+def _resolve_activation(activation: Activation | str) -> Activation:
+    if callable(activation):
+        return activation
+    if not isinstance(activation, str):
+        raise TypeError(f"activation must be a function or a name, got {activation!r}")
+    if activation == "silu":
+        return nn.SiLU()
+    from transformers.activations import ACT2FN
+
+    if activation not in ACT2FN:
+        raise ValueError(f"unknown activation {activation!r}; the names are {', '.join(ACT2FN)}")
+    return ACT2FN[activation]
+
+
+def _check_weights(gate_up: object, down: object) -> None:
+    if not (isinstance(gate_up, PackedTensor) and isinstance(down, PackedTensor)):
+        raise TypeError(
+            f"gate_up and down must be PackedTensors, got {type(gate_up).__name__} and "
+            f"{type(down).__name__}; make each with r8.preshuffle(r8.quantize(weight))"
+        )
+    fits = down.dim() == 3 and gate_up.shape == (down.shape[0], 2 * down.shape[2], down.shape[1])
+    if not fits or down.numel() == 0:
+        raise ValueError(
+            "gate_up and down must have shapes [E, 2 * I, H] and [E, H, I], none of them 0; "
+            f"got {tuple(gate_up.shape)} and {tuple(down.shape)}"
+        )
+    if gate_up.device != down.device:
+        raise ValueError(f"gate_up is on {gate_up.device}, but down is on {down.device}")
+
+
+def _check_inputs(x: Tensor, choices: Tensor, weights: Tensor, down: Tensor) -> None:
+    check_float_dtype("hidden_states' dtype", check_tensor("hidden_states", x).dtype)
+    check_float_dtype("top_k_weights' dtype", check_tensor("top_k_weights", weights).dtype)
+    if check_tensor("top_k_index", choices).dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"top_k_index must be int32 or int64, got {choices.dtype}")
+    if x.dim() != 2 or x.shape[1] != down.shape[1]:
+        raise ValueError(
+            f"hidden_states must have shape [T, {down.shape[1]}], got {tuple(x.shape)}"
+        )
+    if choices.dim() != 2 or choices.shape[0] != x.shape[0] or weights.shape != choices.shape:
+        raise ValueError(
+            f"top_k_index and top_k_weights must both have shape [{x.shape[0]}, top_k], "
+            f"got {tuple(choices.shape)} and {tuple(weights.shape)}"
+        )
+    if not x.device == choices.device == weights.device == down.device:
+        raise ValueError(
+            f"the experts are on {down.device}, but their inputs are on {x.device}, "
+            f"{choices.device} and {weights.device}"
+        )

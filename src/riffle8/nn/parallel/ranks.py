@@ -1,0 +1,117 @@
+"""The processes that share one model, and what they exchange."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from riffle8.nn.generation.capture import NotCapturableError
+
+
+class RankLostError(ConnectionError, RuntimeError):
+    """Another rank has ended, or has not answered within the process group's timeout."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    group: Any
+    rank: int  # this process's, within the group
+    count: int
+    device_type: str | None  # None if only a process group was given
+
+    @staticmethod
+    def of(mesh: Any) -> "Ranks":
+        if not dist.is_available():
+            raise ValueError("this build of torch has no torch.distributed")
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if isinstance(mesh, dist.ProcessGroup):
+            return Ranks(mesh, mesh.rank(), mesh.size(), None)
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(
+                f"mesh must be a DeviceMesh or a process group, got {type(mesh).__name__}; "
+                'make one with torch.distributed.init_device_mesh("cuda", (ranks,))'
+            )
+        if mesh.ndim > 1 and "tp" not in (mesh.mesh_dim_names or ()):
+            raise ValueError(f'mesh has {mesh.ndim} dimensions, so one must be named "tp"')
+        group = mesh.get_group("tp" if mesh.ndim > 1 else 0)
+        return Ranks(group, group.rank(), group.size(), mesh.device_type)
+
+    def __deepcopy__(self, memo: dict) -> "Ranks":
+        return self
+
+    def share(self, size: int, rank: int | None = None) -> range:
+        """A rank's part of `range(size)`; by default this one's."""
+        rank = self.rank if rank is None else rank
+        return range(rank * size // self.count, (rank + 1) * size // self.count)
+
+    def sum(self, partial: Tensor) -> Tensor:
+        """The sum over all ranks. `partial` may be overwritten."""
+        return _without_gradient(lambda each: self._reduce(each, dist.ReduceOp.SUM), partial)
+
+    def maximum(self, own: Tensor) -> Tensor:
+        return self._reduce(own, dist.ReduceOp.MAX)
+
+    def join(self, part: Tensor, size: int) -> Tensor:
+        """The ranks' shares of a last axis of `size`, end to end."""
+        widths = [len(self.share(size, rank)) for rank in range(self.count)]
+
+        def gather(own: Tensor) -> Tensor:
+            own = F.pad(own, (0, max(widths) - own.shape[-1])).contiguous()
+            parts = [torch.empty_like(own) for _ in widths]
+            with self._exchanging(own):
+                dist.all_gather(parts, own, self.group)
+            return torch.cat([each[..., :n] for each, n in zip(parts, widths, strict=True)], -1)
+
+        return _without_gradient(gather, part)
+
+    def collect(self, own: object) -> list[Any]:
+        """Each rank's Python object."""
+        objects = [None] * self.count
+        with self._exchanging(None):
+            dist.all_gather_object(objects, own, self.group)
+        return objects
+
+    def _reduce(self, own: Tensor, operation: Any) -> Tensor:
+        own = own.contiguous()
+        with self._exchanging(own):
+            dist.all_reduce(own, operation, self.group)
+        return own
+
+    @contextlib.contextmanager
+    def _exchanging(self, tensor: Tensor | None) -> Iterator[None]:
+        is_captured = (
+            tensor is not None and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+        if is_captured and "nccl" not in dist.get_backend_config(self.group):
+            raise NotCapturableError("its ranks exchange tensors through the host")
+        try:
+            yield
+        except RuntimeError as error:
+            # gloo's failures have no class of their own.
+            if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+                raise
+            raise RankLostError(
+                f"rank {self.rank} of {self.count} has lost another rank, which has ended or does "
+                f"not answer: {str(error).splitlines()[0]}"
+            ) from error
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, exchange: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return exchange(x.clone())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise NotImplementedError("a parallelized model is for inference: it gives no gradients")
+
+
+def _without_gradient(exchange: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Autograd would take an exchange for nothing at all, and give each rank a wrong gradient."""
+    return _ForwardOnly.apply(exchange, x) if x.requires_grad else exchange(x)
