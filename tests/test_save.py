@@ -146,6 +146,12 @@ def test_transformers_reads_it_with_compressed_tensors(tmp_path, name):
     output = logits(theirs)  # which also widens its weights
     for layer_name, layer in packed_layers(model).items():
         assert torch.equal(theirs.get_submodule(layer_name).weight, layer.weight.dequantize())
+    if name == "moe":  # it runs experts on float inputs
+        experts = model.model.layers[0].mlp.experts
+        for key, stack in list(experts.named_parameters()):
+            widened = theirs.model.layers[0].mlp.experts.get_parameter(key)
+            assert torch.equal(widened, stack.dequantize())
+            experts.register_parameter(key, torch.nn.Parameter(stack.with_inputs(None), False))
     # Its computed INT8 scales are amax / 127.5, so those inputs round another way.
     rounds_otherwise = name in ("int8", "int8-group", "head", "mixed")
     assert relative_error(output, logits(model)) < (0.05 if rounds_otherwise else 0.015)
