@@ -49,12 +49,14 @@ def print_json(result: object) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(description: str, *, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
     """Yields `report(done, total)`. Where standard error is no terminal, prints one line."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not shown)
     if not console.is_terminal:
         console.print(description, markup=False, highlight=False, soft_wrap=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        console=console, transient=True, disable=not (shown and console.is_terminal)
+    ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from riffle8.nn.parallel.layers import is_sharded
 from riffle8.tensor import PackedTensor
 
 
 def guard_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
         is_transformers_model = hasattr(type(module), "base_model_prefix")
-        if is_transformers_model and _has_8_bit_weights(module):
+        if is_transformers_model and (_has_8_bit_weights(module) or is_sharded(module)):
             vars(module)["save_pretrained"] = SaveGuard(module)
 
 
@@ -23,6 +24,8 @@ class SaveGuard:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
+        if model is not None and is_sharded(model):
+            raise ValueError("the model holds only one rank's share; save it before r8.parallelize")
         saves_adapter_alone = getattr(model, "_hf_peft_config_loaded", False)
         if model is None or (_has_8_bit_weights(model) and not saves_adapter_alone):
             raise TypeError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from riffle8.blocks import round_up
+from riffle8.blocks import ceil_div, round_up
 from riffle8.nn.fusion.probe import require
 from riffle8.nn.linear import Linear
 from riffle8.ops.storage import Storage
@@ -30,6 +30,7 @@ def merge(layers: Sequence[Linear]) -> Merged:
     parts = [storage_of(layer.weight) for layer in layers]  # type: ignore[arg-type]
     if len(parts) == 1:
         return Merged(parts[0], layers[0].bias, (0,))
+    parts = _in_one_block(parts)
     _check_alike(layers, parts)
     first = parts[0]
     # Scales that differ between parts but not within them become runs of row scales.
@@ -62,6 +63,21 @@ def merge(layers: Sequence[Linear]) -> Merged:
     shape = (starts[-1] + parts[-1].shape[0], first.shape[1])
     weight = first._replace(shape=shape, spec=spec, packed=packed, scale=scale, code_sums=code_sums)
     return Merged(weight, bias, tuple(starts))
+
+
+def _in_one_block(parts: list[Storage]) -> list[Storage]:
+    """A rank's share of the keys may cut blocks that its share of the queries leaves whole."""
+    if any(isinstance(part.spec.block, str) for part in parts):
+        return parts
+    rows = math.gcd(*(part.block[0] for part in parts))
+
+    def refined(part: Storage) -> Storage:
+        assert part.scale is not None
+        scale = part.scale.repeat_interleave(part.block[0] // rows, 0)
+        spec = part.spec._replace(block=(rows, part.block[1]))
+        return part._replace(spec=spec, scale=scale[: ceil_div(part.shape[0], rows)])
+
+    return [part if part.block[0] == rows else refined(part) for part in parts]
 
 
 def _check_alike(layers: Sequence[Linear], parts: Sequence[Storage]) -> None:

@@ -13,6 +13,7 @@ from riffle8.nn.host_memory import release_freed_memory
 from riffle8.nn.parallel.plan import plan_sharding
 from riffle8.nn.parallel.ranks import Ranks
 from riffle8.nn.parallel.weights import cut_parameter
+from riffle8.nn.save_guard import guard_save_pretrained
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -45,5 +46,6 @@ def parallelize(model: ModelT, mesh: Any) -> ModelT:
         model.to(ranks.device_type)
     if any(hasattr(module, "unfused_class") for module in model.modules()):
         fuse_model(model)  # anew, as the old plans hold the whole weights
+    guard_save_pretrained(model)
     release_freed_memory()
     return model

@@ -1,8 +1,8 @@
 """The processes that share one model, and what they exchange."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,18 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from riffle8.nn.generation.capture import NotCapturableError
+from riffle8.tracing import is_traced
 
 
 class RankLostError(ConnectionError, RuntimeError):
     """Another rank has ended, or has not answered within the process group's timeout."""
 
 
-@dataclass(frozen=True)
 class Ranks:
-    group: Any
-    rank: int  # this process's, within the group
-    count: int
-    device_type: str | None  # None if only a process group was given
+    def __init__(self, group: Any, device_type: str | None) -> None:
+        self.group, self.device_type = group, device_type
+        self.rank: int = group.rank()  # this process's, within the group
+        self.count: int = group.size()
+        self.key = id(self)
+        _by_key[self.key] = self
 
     @staticmethod
     def of(mesh: Any) -> "Ranks":
@@ -31,7 +33,7 @@ class Ranks:
         from torch.distributed.device_mesh import DeviceMesh
 
         if isinstance(mesh, dist.ProcessGroup):
-            return Ranks(mesh, mesh.rank(), mesh.size(), None)
+            return Ranks(mesh, None)
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(
                 f"mesh must be a DeviceMesh or a process group, got {type(mesh).__name__}; "
@@ -39,8 +41,7 @@ class Ranks:
             )
         if mesh.ndim > 1 and "tp" not in (mesh.mesh_dim_names or ()):
             raise ValueError(f'mesh has {mesh.ndim} dimensions, so one must be named "tp"')
-        group = mesh.get_group("tp" if mesh.ndim > 1 else 0)
-        return Ranks(group, group.rank(), group.size(), mesh.device_type)
+        return Ranks(mesh.get_group("tp" if mesh.ndim > 1 else 0), mesh.device_type)
 
     def __deepcopy__(self, memo: dict) -> "Ranks":
         return self
@@ -52,20 +53,22 @@ class Ranks:
 
     def sum(self, partial: Tensor) -> Tensor:
         """The sum over all ranks. `partial` may be overwritten."""
-        return _without_gradient(lambda each: self._reduce(each, dist.ReduceOp.SUM), partial)
+        return _without_gradient(self._sum, partial)
 
     def maximum(self, own: Tensor) -> Tensor:
-        return self._reduce(own, dist.ReduceOp.MAX)
+        own = own.contiguous()
+        with self.exchanging(own):
+            dist.all_reduce(own, dist.ReduceOp.MAX, self.group)
+        return own
 
     def join(self, part: Tensor, size: int) -> Tensor:
         """The ranks' shares of a last axis of `size`, end to end."""
         widths = [len(self.share(size, rank)) for rank in range(self.count)]
 
         def gather(own: Tensor) -> Tensor:
-            own = F.pad(own, (0, max(widths) - own.shape[-1])).contiguous()
-            parts = [torch.empty_like(own) for _ in widths]
-            with self._exchanging(own):
-                dist.all_gather(parts, own, self.group)
+            if own.shape[-1] < max(widths):
+                own = F.pad(own, (0, 1))
+            parts = (_gather_op if is_traced(own) else _gather)(own.contiguous(), self.key)
             return torch.cat([each[..., :n] for each, n in zip(parts, widths, strict=True)], -1)
 
         return _without_gradient(gather, part)
@@ -73,18 +76,17 @@ class Ranks:
     def collect(self, own: object) -> list[Any]:
         """Each rank's Python object."""
         objects = [None] * self.count
-        with self._exchanging(None):
+        with self.exchanging(None):
             dist.all_gather_object(objects, own, self.group)
         return objects
 
-    def _reduce(self, own: Tensor, operation: Any) -> Tensor:
+    def _sum(self, own: Tensor) -> Tensor:
         own = own.contiguous()
-        with self._exchanging(own):
-            dist.all_reduce(own, operation, self.group)
+        (_sum_op if is_traced(own) else _sum)(own, self.key)
         return own
 
     @contextlib.contextmanager
-    def _exchanging(self, tensor: Tensor | None) -> Iterator[None]:
+    def exchanging(self, tensor: Tensor | None) -> Iterator[None]:
         is_captured = (
             tensor is not None and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
         )
@@ -100,6 +102,33 @@ class Ranks:
                 f"rank {self.rank} of {self.count} has lost another rank, which has ended or does "
                 f"not answer: {str(error).splitlines()[0]}"
             ) from error
+
+
+# torch's own operators only begin an exchange, and whatever replays them would not wait for it.
+# These find their group by a key, as an operator takes no Python object.
+_by_key: weakref.WeakValueDictionary[int, Ranks] = weakref.WeakValueDictionary()
+
+
+def _sum(own: Tensor, key: int) -> None:
+    ranks = _by_key[key]
+    with ranks.exchanging(own):
+        dist.all_reduce(own, group=ranks.group)
+
+
+def _allocate_parts(own: Tensor, key: int) -> Tensor:
+    return own.new_empty((_by_key[key].count, *own.shape))
+
+
+def _gather(own: Tensor, key: int) -> Tensor:
+    ranks, parts = _by_key[key], _allocate_parts(own, key)
+    with ranks.exchanging(own):
+        dist.all_gather(list(parts), own, ranks.group)
+    return parts
+
+
+_sum_op = torch.library.custom_op("riffle8::sum_over_ranks", _sum, mutates_args=("own",))
+_gather_op = torch.library.custom_op("riffle8::gather_from_ranks", _gather, mutates_args=())
+_gather_op.register_fake(_allocate_parts)
 
 
 class _ForwardOnly(torch.autograd.Function):
