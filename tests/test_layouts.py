@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import E4M3, assert_same_packed, packed_weight, same_bits
+from support import E4M3, E4M3_FNUZ, assert_same_packed, packed_weight, same_bits
 
 import riffle8 as r8
 from riffle8.layouts import LAYOUTS
@@ -63,6 +63,34 @@ def test_from_codes_takes_shuffled_codes(name, device):
         again = r8.from_codes(codes, w.scale, "row", layout=name, shape=(70, 200))
         assert again.layout_name == name
         assert_same_packed(again, w)
+
+
+def as_fetched_by_waves(codes, rows):
+    """The order of hipBLASLt, Composable Kernel and AITER, as they define it: by who loads what.
+
+    A wave's 64 lanes each load 16 bytes. Neighbouring lanes take the same bytes of `rows`
+    neighbouring rows, and the next `rows` lanes the next bytes. Then comes the wave's next load.
+    """
+    data = codes.view(torch.uint8)
+    return torch.cat(
+        [
+            data[first + lane % rows, start + lane // rows * 16 :][:16]
+            for first in range(0, len(data), rows)
+            for start in range(0, data.shape[1], 1024 // rows)
+            for lane in range(64)
+        ]
+    ).view(codes.dtype).view(codes.shape)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("mfma16", 16), ("mfma32", 32)])
+@pytest.mark.parametrize("dtype", [torch.int8, E4M3_FNUZ, torch.bfloat16, torch.float16], ids=str)
+def test_amds_libraries_have_the_same_bytes(name, rows, dtype):
+    codes = torch.randn(96, 192).mul(30).to(dtype)
+    scale, block = (torch.rand(96) + 1, "row") if dtype.itemsize == 1 else (None, "tensor")
+    theirs = as_fetched_by_waves(codes, rows)
+    ours = r8.preshuffle(codes if scale is None else r8.from_codes(codes, scale, block), name)
+    assert same_bits(ours.packed, theirs)
+    assert same_bits(r8.from_codes(theirs, scale, block, layout=name).codes, codes)
 
 
 def test_from_codes_clears_what_the_padding_held():

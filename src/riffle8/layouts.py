@@ -5,6 +5,7 @@ A weight `[N, K]` is padded with zeros to `[Np, Kp]` and cut into tiles of L row
     offset(n, k) = (n // L) * L * Kp + (k // P) * L * P + (n % L) * P + k % P
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,14 @@ class Layout:
         *experts, n, k = shape
         padded_k = round_up(k, self.padded_row_bytes // itemsize)
         return (*experts, round_up(n, self.tile_rows), padded_k)
+
+    def incoming_shape(self, shape: Sequence[int], packed: Tensor) -> tuple[int, ...]:
+        """The shape that another library's `packed` must have. AITER pads nothing past a tile."""
+        if not self.is_plain and packed.numel() == math.prod(shape):
+            n, k = shape[-2:]
+            if n % self.tile_rows == 0 and k * packed.itemsize % self.tile_bytes == 0:
+                return tuple(shape)
+        return self.padded_shape(shape, packed.itemsize)
 
     def shuffle(self, codes: Tensor) -> Tensor:
         """`[..., N, K]` in logical order to a contiguous `[..., Np, Kp]` in this layout's."""
