@@ -42,6 +42,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "matrix: takes long, so only `make test-matrix` runs it")
+    # Otherwise the next backend would quietly take the tests in its place.
+    config.addinivalue_line("filterwarnings", r"error:riffle8's \w+ backend failed its trial")
 
 
 def pytest_collection_modifyitems(config, items):

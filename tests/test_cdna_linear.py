@@ -58,10 +58,12 @@ def kernel_for(m):
     return SMALL if m <= 64 else LARGE
 
 
+def last_product(amd):
+    return next(trace for trace in reversed(amd.traces) if trace.loads_in_flight)
+
+
 def matrix_instructions(amd):
-    """Those that the last product executed."""
-    found = [{op for op in trace.opcodes if "mfma" in op} for trace in amd.traces]
-    return next(each for each in reversed(found) if each)
+    return {opcode for opcode in last_product(amd).opcodes if "mfma" in opcode}
 
 
 # Written out, so that a silent fall to 16-bit instructions cannot pass. Small M, then large M.
@@ -85,7 +87,7 @@ def test_row_scales_on_the_native_instruction(amd, m, dtype, layout):
     assert_product(linear(x, w, bias, out_dtype=F32), x, w, bias)
     expected = INSTRUCTIONS[amd.hardware.arch, dtype, layout][m > 64]
     assert matrix_instructions(amd) == {f"v_mfma_{expected}"}
-    assert amd.traces[-1].load_widths["w_ptr"] == amd.traces[-1].load_widths["x_ptr"] == {16}
+    assert [last_product(amd).load_widths[name] for name in ("w_ptr", "x_ptr")] == [{16}, {16}]
 
 
 @matrix
@@ -181,13 +183,13 @@ def test_an_int8_row_depends_neither_on_its_batch_nor_on_the_split_of_k(amd):
 
 @pytest.mark.parametrize("arch", CDNA)
 @pytest.mark.parametrize("block", ["row", pytest.param((128, 128), marks=matrix)], ids=str)
-@pytest.mark.parametrize("m", [16, pytest.param(128, marks=matrix)])
+@pytest.mark.parametrize("m", [16, pytest.param(65, marks=matrix)])
 def test_weights_are_fetched_ahead_of_every_product(arch, block, m):
     with emulate(arch, processors=2) as amd:
-        x, w = operands(m, 256, 4096, x_block="row" if block == "row" else (1, 128), w_block=block)
+        x, w = operands(m, 256, 2048, x_block="row" if block == "row" else (1, 128), w_block=block)
         assert_product(linear(x, w), x, w)
     # For a few rows, two steps of x and w at the least. For many, the next step's weights.
-    assert min(amd.traces[-1].loads_in_flight) >= (8 if m == 16 else 2)
+    assert min(last_product(amd).loads_in_flight) >= (8 if m == 16 else 2)
 
 
 @matrix

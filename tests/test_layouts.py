@@ -72,14 +72,18 @@ def as_fetched_by_waves(codes, rows):
     neighbouring rows, and the next `rows` lanes the next bytes. Then comes the wave's next load.
     """
     data = codes.view(torch.uint8)
-    return torch.cat(
-        [
-            data[first + lane % rows, start + lane // rows * 16 :][:16]
-            for first in range(0, len(data), rows)
-            for start in range(0, data.shape[1], 1024 // rows)
-            for lane in range(64)
-        ]
-    ).view(codes.dtype).view(codes.shape)
+    return (
+        torch.cat(
+            [
+                data[first + lane % rows, start + lane // rows * 16 :][:16]
+                for first in range(0, len(data), rows)
+                for start in range(0, data.shape[1], 1024 // rows)
+                for lane in range(64)
+            ]
+        )
+        .view(codes.dtype)
+        .view(codes.shape)
+    )
 
 
 @pytest.mark.parametrize(("name", "rows"), [("mfma16", 16), ("mfma32", 32)])

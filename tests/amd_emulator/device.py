@@ -7,7 +7,9 @@ Packing, kernel choice, compiling and every argument are the product's own.
 import contextlib
 import ctypes
 import functools
+import importlib
 import struct
+import sys
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
@@ -61,6 +63,8 @@ class Device:
         return launch
 
     def _argument(self, name, kind, value):
+        if value is None and kind.type[0] == "*":
+            return bytes(8)  # a null pointer, so any use faults
         if kind.divisor > 1 and value % kind.divisor:
             raise MemoryFault(f"{name} was compiled as a multiple of {kind.divisor}, and is not")
         if kind.type in _SCALARS:
@@ -83,10 +87,23 @@ def emulate(arch, *, processors=None):
     """
     hardware = hardware_module.capabilities(arch)
     device = Device(replace(hardware, processors=processors or hardware.processors))
-    with (
-        forgetting_plans(),
-        mock.patch.dict(hardware_module.ARCHITECTURES, cpu=device.hardware),
-        mock.patch("riffle8.backends.gpu.program.launcher", device.launcher),
-        mock.patch.object(torch.Tensor, "data_ptr", lambda tensor: device.note_address(tensor)),
-    ):
+    with contextlib.ExitStack() as stack:
+        for patch in (
+            forgetting_plans(),
+            mock.patch.dict(hardware_module.ARCHITECTURES, cpu=device.hardware),
+            mock.patch.object(torch.Tensor, "data_ptr", lambda tensor: device.note_address(tensor)),
+            *(
+                mock.patch.object(each, "launcher", device.launcher)
+                for each in _launching_modules()
+            ),
+        ):
+            stack.enter_context(patch)
         yield device
+
+
+@functools.cache
+def _launching_modules():
+    importlib.import_module("riffle8.backends.cdna")  # and with it the plain Triton backend
+    launcher = sys.modules["riffle8.backends.gpu.program"].launcher
+    ours = (module for name, module in sys.modules.items() if name.startswith("riffle8."))
+    return [module for module in ours if vars(module).get("launcher") is launcher]

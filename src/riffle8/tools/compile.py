@@ -29,6 +29,7 @@ from riffle8.tools.resources import Resources, resources_of
 # Llama-3-8B's, as N x K: merged QKV, attention's output, merged gate and up, and down.
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROW_COUNTS = tuple(2**power for power in range(13))
+ADD_SPLITS = "gpu.add_splits"  # the second launch of a product whose K is split
 _HEADS = Heads(32, 8, 128, key_start=4096, value_start=5120, width=6144)
 _EXPERTS = 8
 
@@ -84,16 +85,21 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
 
 def default_builds(problems: Iterable[Problem], first: str | None = None) -> list[Build]:
     """The distinct binaries that untuned choice gives `problems`, from the backend `first` down."""
-    from riffle8.backends.gpu.program import TritonKernel  # imports Triton
+    from riffle8.backends.gpu.program import TritonKernel  # these import Triton
+    from riffle8.backends.gpu.split_k import adding_program
 
     backends = list(BACKENDS.values())[list(BACKENDS).index(first) if first else 0 :]
     builds: dict[object, Build] = {}
     for problem in problems:
         kernel = next(willing_kernels(problem, backends, []), None)
-        if isinstance(kernel, TritonKernel):
-            config = kernel.default_config(problem)
-            program = kernel.program(problem, config)
-            builds.setdefault(program, Build(kernel.name, config, program)).problems.append(problem)
+        if not isinstance(kernel, TritonKernel):
+            continue
+        config = kernel.default_config(problem)
+        launched = [Build(kernel.name, config, kernel.program(problem, config))]
+        if isinstance(problem, LinearProblem) and (splits := getattr(config, "splits", 1)) > 1:
+            launched.append(Build(ADD_SPLITS, f"{splits} splits", adding_program(problem, splits)))
+        for build in launched:
+            builds.setdefault(build.program, build).problems.append(problem)
     return sorted(builds.values(), key=lambda build: build.kernel)
 
 

@@ -67,6 +67,12 @@ def select_bytes(high, low, selectors):
     return result
 
 
+def leading_bits(value):
+    """How many zeros lead, or copies of the sign if `value` is signed; -1 if that is all of it."""
+    rest = np.where(value < 0, ~value, value)
+    return np.where(rest == 0, -1, 32 - np.frexp(rest.astype(np.float64))[1]).astype(np.int32)
+
+
 def bit_field(value, start, width):
     """Sign-extended if `value` is signed."""
     spare = 32 - (width & 31)

@@ -18,21 +18,22 @@ from riffle8.backends.cdna.product import (
     Instruction,
     Product,
     declines_product,
-    operand_arguments,
+    product_arguments,
     step_bytes,
     with_whole_packs,
 )
 from riffle8.backends.cdna.steps import (
     accumulate,
+    finish_tile,
     load_step_scales,
     load_w,
     load_x,
     pin_loads,
     span,
-    store_tile,
     tile_indices,
 )
-from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, size_like
+from riffle8.backends.gpu.epilogue import stored_dtype
+from riffle8.backends.gpu.program import Program, TritonKernel, address
 from riffle8.backends.gpu.tiles import tile_position
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
@@ -116,7 +117,7 @@ def _linear_large_m_kernel(
             sums = accumulate(sums, x, w, scales, P)
             w, scales = next_w, next_scales
 
-    store_tile(
+    finish_tile(
         sums,
         x_scale_ptr,
         x_zero_point_ptr,
@@ -154,7 +155,7 @@ class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
             ceil_div(problem.hardware.processors, core.units_per_chiplet),
             core.lds_bytes_per_cycle // step_bytes(problem),
         )
-        arguments = (*operand_arguments(problem), INT32, size_like(problem.n))
+        arguments = product_arguments(problem, stored_dtype(problem))
         return Program(_linear_large_m_kernel, arguments, constants, config.waves)
 
     def bind(

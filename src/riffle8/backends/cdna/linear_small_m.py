@@ -3,8 +3,8 @@
 Tiles are narrow and the waves of a program split K, so that nothing is fetched twice and the loop
 needs neither LDS nor a barrier. Each wave keeps several steps in flight, in a ring of registers.
 
-Where tiles are too few to occupy every compute unit, programs split K as well. They then leave
-their sums in a workspace, and a second launch adds those up in a fixed order.
+Where tiles are too few to occupy every compute unit, programs split K as well. They then store
+bare sums, which a second launch adds up.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd.cdna3 import buffer_load, buffer_store
 
 from riffle8.backends.cdna.occupancy import MOST_SMALL_ROWS, SmallMConfig, small_m_configs
 from riffle8.backends.cdna.product import (
@@ -21,28 +20,23 @@ from riffle8.backends.cdna.product import (
     Instruction,
     Product,
     declines_product,
-    operand_arguments,
+    product_arguments,
     with_whole_packs,
 )
 from riffle8.backends.cdna.steps import (
     Span,
     accumulate,
+    finish_tile,
     load_step_scales,
     load_w,
     load_x,
     pin_loads,
     span,
     store_tile,
-    tile_indices,
 )
-from riffle8.backends.gpu.program import (
-    INT32,
-    Program,
-    TritonKernel,
-    address,
-    pointer,
-    size_like,
-)
+from riffle8.backends.gpu.epilogue import stored_dtype
+from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address
+from riffle8.backends.gpu.split_k import sums_dtype, then_add_splits
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
 from riffle8.problem import LinearProblem
@@ -137,14 +131,12 @@ def _linear_small_m_kernel(
     w_scale_ptr: gl.tensor,  # [n / block_rows, k_blocks] float32, or None
     w_sums_ptr: gl.tensor,  # [n] int32, or None
     bias_ptr: gl.tensor,  # [n], or None
-    out_ptr: gl.tensor,  # [m, n]
+    out_ptr: gl.tensor,  # [m, n], or [splits, m, n] for bare sums
     out_scale_ptr: gl.tensor,  # one float32, or None
     amax_ptr: gl.tensor,  # or None
-    partial_ptr: gl.tensor,  # [tiles, splits, m, tile_n] sums, or None for one split
     m: gl.tensor,
     n: gl.tensor,
-    # Of the ring; 0 in the launch that adds up splits. Were it a constant, LLVM would unroll the
-    # loop and move the first products ahead of the loads that fill the ring.
+    # Of the ring. Were it a constant, LLVM would unroll the loop and let the ring run empty.
     laps: gl.tensor,
     C: gl.constexpr,
 ) -> None:
@@ -156,45 +148,28 @@ def _linear_small_m_kernel(
     GATHERED: gl.constexpr = gl.BlockedLayout(
         [WAVES, 1, C.lane_columns], [1, 64 // ACROSS, ACROSS], [1, WAVES, 1], [2, 1, 0]
     )
-    pointers = x_ptr, x_scale_ptr, w_ptr, w_scale_ptr
-    program, rows = gl.program_id(0), span(gl.to_tensor(0), m, P.tile_m)
-
-    if partial_ptr is None:
-        columns = span(program, n, P.tile_n)
-        sums = gl.sum(
-            gl.convert_layout(_sum_split(pointers, rows, columns, 0, laps, C), GATHERED), 0
-        )
+    tile, split = gl.program_id(0) // SPLITS, gl.program_id(0) % SPLITS
+    rows, columns = span(gl.to_tensor(0), m, P.tile_m), span(tile, n, P.tile_n)
+    by_wave = _sum_split((x_ptr, x_scale_ptr, w_ptr, w_scale_ptr), rows, columns, split, laps, C)
+    sums = gl.sum(gl.convert_layout(by_wave, GATHERED), 0)
+    if SPLITS > 1:
+        store_tile(sums, out_ptr + split.to(gl.int64) * m * n, rows, columns, n, P)
     else:
-        SUMMED: gl.constexpr = gl.SliceLayout(0, GATHERED)
-        row, column = tile_indices(SUMMED, P.tile_m, P.tile_n)
-        offset = row * P.tile_n + column
-        if laps > 0:
-            by_wave = _sum_split(
-                pointers, rows, span(program // SPLITS, n, P.tile_n), program % SPLITS, laps, C
-            )
-            partial = gl.sum(gl.convert_layout(by_wave, GATHERED), 0)
-            buffer_store(partial, partial_ptr + program * m * P.tile_n, offset, row < m)
-            return
-        columns, start = span(program, n, P.tile_n), partial_ptr + program * SPLITS * m * P.tile_n
-        sums = buffer_load(start, offset, row < m)
-        for split in gl.static_range(1, SPLITS):
-            sums += buffer_load(start + split * m * P.tile_n, offset, row < m)
-
-    store_tile(
-        sums,
-        x_scale_ptr,
-        x_zero_point_ptr,
-        w_scale_ptr,
-        w_sums_ptr,
-        bias_ptr,
-        out_ptr,
-        out_scale_ptr,
-        amax_ptr,
-        rows,
-        columns,
-        n,
-        P,
-    )
+        finish_tile(
+            sums,
+            x_scale_ptr,
+            x_zero_point_ptr,
+            w_scale_ptr,
+            w_sums_ptr,
+            bias_ptr,
+            out_ptr,
+            out_scale_ptr,
+            amax_ptr,
+            rows,
+            columns,
+            n,
+            P,
+        )
 
 
 class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
@@ -219,34 +194,24 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
             config,
             lane_columns=min(config.tile_m * config.tile_n // (config.waves * LANES), 4),
         )
-        arguments = (
-            *operand_arguments(problem),
-            pointer(_sum_dtype(problem) if config.splits > 1 else None, aligned=True),
-            INT32,
-            size_like(problem.n),
-            INT32,
-        )
+        out = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
+        arguments = (*product_arguments(problem, out), INT32)
         return Program(_linear_small_m_kernel, arguments, constants, config.waves)
 
     def bind(
         self, problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
-        m, n, programs = problem.m, problem.n, config.programs(problem)
-        tiles, sum_dtype = programs // config.splits, _sum_dtype(problem)
-        laps = ceil_div(config.steps(problem), config.steps_ahead)
+        programs = config.programs(problem)
+        sizes = problem.m, problem.n, ceil_div(config.steps(problem), config.steps_ahead)
 
         def run(operands: LinearOperands) -> None:
             x = with_whole_packs(operands.x, problem)
-            addresses = x.data_ptr(), *map(address, operands[1:])
-            if config.splits == 1:
-                return launch(programs, *addresses, None, m, n, laps)
-            partial = x.new_empty((programs, m, config.tile_n), dtype=sum_dtype)
-            launch(programs, *addresses, partial.data_ptr(), m, n, laps)
-            launch(tiles, *addresses, partial.data_ptr(), m, n, 0)
+            launch(programs, x.data_ptr(), *map(address, operands[1:]), *sizes)
 
         return run
 
-
-def _sum_dtype(problem: LinearProblem) -> torch.dtype:
-    """INT8 sums stay integers, so that a row's result does not depend on how K was split."""
-    return torch.int32 if problem.is_integer and not problem.scales_vary_along_k else torch.float32
+    def prepare(
+        self, problem: LinearProblem, config: SmallMConfig, device: torch.device
+    ) -> LinearLaunch:
+        run = super().prepare(problem, config, device)
+        return run if config.splits == 1 else then_add_splits(run, problem, config.splits, device)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from riffle8.backends.gpu.codes import Encoding, is_native
-from riffle8.backends.gpu.epilogue import epilogue_arguments, output_encoding, stored_dtype
-from riffle8.backends.gpu.program import Argument, pointer
+from riffle8.backends.gpu.codes import is_native
+from riffle8.backends.gpu.epilogue import Epilogue, operand_arguments
+from riffle8.backends.gpu.program import INT32, Argument, pointer, size_like
 from riffle8.blocks import round_up
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.layouts import MFMA16, MFMA32
@@ -71,7 +71,7 @@ class Product:
     x_scales: Scales
     w_scales: Scales
     is_integer: bool
-    output: Encoding | None
+    epilogue: Epilogue
 
     @staticmethod
     def of(problem: LinearProblem, instruction: Instruction, tile_m: int, tile_n: int) -> "Product":
@@ -87,7 +87,7 @@ class Product:
             Scales(problem.x_block_rows, (problem.x_block or (1, k))[1], problem.x_k_blocks),
             Scales(problem.w_block_rows, (problem.w_block or (1, k))[1], problem.w_k_blocks),
             problem.is_integer,
-            output_encoding(problem),
+            Epilogue.of(problem),
         )
 
     @property
@@ -135,21 +135,10 @@ def step_bytes(problem: LinearProblem) -> int:
     return math.gcd(_LONGEST_STEP_BYTES, *(extent for extent in blocks if extent < problem.k))
 
 
-def operand_arguments(problem: LinearProblem) -> tuple[Argument | None, ...]:
-    """The types of a `LinearOperands`."""
-    scale = pointer(torch.float32 if problem.w_block else None)
-    with_zero_point = pointer(torch.int32 if problem.zero_point else None)
-    return (
-        pointer(problem.x_dtype, aligned=True),
-        scale,
-        with_zero_point,
-        pointer(problem.w_dtype, aligned=True),
-        scale,
-        with_zero_point,
-        pointer(problem.bias_dtype),
-        pointer(stored_dtype(problem), aligned=True),
-        *epilogue_arguments(problem),
-    )
+def product_arguments(problem: LinearProblem, out: torch.dtype) -> tuple[Argument | None, ...]:
+    """The types of a `LinearOperands`, then of M and N."""
+    matrices = (pointer(each, aligned=True) for each in (problem.x_dtype, problem.w_dtype, out))
+    return *operand_arguments(problem, *matrices), INT32, size_like(problem.n)
 
 
 def with_whole_packs(x: Tensor, problem: LinearProblem) -> Tensor:

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna3 import buffer_load, buffer_store, mfma
 from triton.experimental.gluon.language.amd.cdna4 import mfma_scaled
 
-from riffle8.backends.gpu.epilogue import finish
-from riffle8.backends.gpu.tiles import scale_row, scaled
+from riffle8.backends.gpu.epilogue import apply_terms, column_terms, finish, row_terms
+from riffle8.backends.gpu.tiles import scale_row
 
 
 class Span(NamedTuple):
@@ -147,6 +147,18 @@ def tile_indices(LAYOUT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
 
 @gluon.jit
 def store_tile(
+    tile: gl.tensor, out_ptr: gl.tensor, rows: Span, columns: Span, n: gl.tensor, P: gl.constexpr
+) -> None:
+    LAYOUT: gl.constexpr = tile.type.layout
+    row, column = tile_indices(LAYOUT, P.tile_m, P.tile_n)
+    start = out_ptr + rows.first.to(gl.int64) * n + columns.first
+    buffer_store(
+        tile, start, row * n + column, (row < rows.remaining) & (column < columns.remaining)
+    )
+
+
+@gluon.jit
+def finish_tile(
     sums: gl.tensor,
     x_scale_ptr: gl.tensor,
     x_zero_point_ptr: gl.tensor,
@@ -162,20 +174,14 @@ def store_tile(
     P: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = sums.type.layout
-    row, column = tile_indices(LAYOUT, P.tile_m, P.tile_n)
-    has_column = column < columns.remaining
-    if x_zero_point_ptr is not None:
-        zero_point = _load_scales(x_zero_point_ptr, rows, row, 0, P.x_scales)
-        sums -= zero_point * buffer_load(w_sums_ptr + columns.first, column, has_column)
-    x_scale, w_scale, bias = 1.0, 1.0, 0.0
-    if x_scale_ptr is not None and P.x_scales.k_blocks == 1:
-        x_scale = _load_scales(x_scale_ptr, rows, row, 0, P.x_scales)
-    if w_scale_ptr is not None and P.w_scales.k_blocks == 1:
-        w_scale = _load_scales(w_scale_ptr, columns, column, 0, P.w_scales)
-    if bias_ptr is not None:
-        bias = buffer_load(bias_ptr + columns.first, column, has_column).to(gl.float32)
-
-    inside = (row < rows.remaining) & has_column
-    y = finish(scaled(sums, x_scale, w_scale, bias), inside, out_scale_ptr, amax_ptr, P.output)
-    start = out_ptr + rows.first.to(gl.int64) * n + columns.first
-    buffer_store(y.to(out_ptr.dtype.element_ty), start, row * n + column, inside)
+    row = gl.arange(0, P.tile_m, gl.SliceLayout(1, LAYOUT))
+    column = gl.arange(0, P.tile_n, gl.SliceLayout(0, LAYOUT))
+    # Past an edge, take the last row's terms again: that needs no mask, and nothing is stored.
+    own_row = rows.first + gl.minimum(row, rows.remaining - 1)
+    own_column = columns.first + gl.minimum(column, columns.remaining - 1)
+    by_row = row_terms(x_scale_ptr, x_zero_point_ptr, own_row, P.epilogue)
+    by_column = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, own_column, P.epilogue)
+    y = apply_terms(sums, by_row, by_column, 0, P.epilogue)
+    inside = (row < rows.remaining)[:, None] & (column < columns.remaining)[None, :]
+    y = finish(y, inside, out_scale_ptr, amax_ptr, P.epilogue.output)
+    store_tile(y.to(out_ptr.dtype.element_ty), out_ptr, rows, columns, n, P)
