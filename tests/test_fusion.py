@@ -3,15 +3,20 @@ import gc
 import io
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 from support import assert_same_packed, relative_error, tiny_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import riffle8 as r8
 from riffle8.nn.fusion import fuse_model
+from riffle8.nn.fusion import layer as layer_module
+from riffle8.nn.fusion.probe import parameters_of
+from riffle8.nn.fusion.recognize import CACHE_NAMES, recognize_layer
 from riffle8.nn.scheme import SCHEMES
 
 TOKENS = torch.randint(2, 211, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -317,6 +322,27 @@ def test_an_adapter_takes_effect_and_trains():
     ]
     assert len(gradients[0]) == 4
     torch.testing.assert_close(*gradients)
+
+
+def test_gradients_reach_a_learned_cache():
+    """As in prefix tuning, where neither the parameters nor the first layer's input need any."""
+    gradients, prefix = [], torch.randn(2, 2, 2, 2, 3, 16)
+    for model in pair():
+        learned, cache = prefix.clone().requires_grad_(), transformers.DynamicCache()
+        for index, (keys, values) in enumerate(learned):
+            cache.update(keys, values, index)
+        name = next(each for each in CACHE_NAMES if each in parameters_of(model))
+        model.requires_grad_(False)(TOKENS, **{name: cache}).logits.square().mean().backward()
+        gradients.append(learned.grad)
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_layer_is_probed_once_when_it_is_fused():
+    plain = r8.quantize_model(tiny_model(), "int8", fuse=False)
+    with mock.patch.object(layer_module, "recognize_layer", wraps=recognize_layer) as probe:
+        fuse_model(plain)
+        logits(plain)
+    assert probe.call_count == len(plain.model.layers)
 
 
 @torch.no_grad()

@@ -96,12 +96,13 @@ class FusedAttention:
             norm_eps=norms[0].eps if norms else 0.0,
             norm_weight_offset=norms[0].weight_offset if norms else 0.0,
         )
+        # A configuration is slow to read, and a change to it ends the plan that holds this.
+        self._outputs_weights = module.config.output_attentions
+        self._implementation = module.config._attn_implementation
 
     def accepts(self, x: Tensor, arguments: dict[str, Any]) -> bool:
         angles, size = arguments.get("position_embeddings"), self._heads.head_size
-        if angles is None or arguments.get(
-            "output_attentions", self._module.config.output_attentions
-        ):
+        if angles is None or arguments.get("output_attentions", self._outputs_weights):
             return False
         cos = angles[0]
         if cos.dim() != 3 or cos.dtype != x.dtype or cos.device != x.device or cos.requires_grad:
@@ -132,24 +133,22 @@ class FusedAttention:
             extras = {"kwargs": arguments} if form.cache_takes_kwargs else {}
             keys, values = cache.update(keys, values, module.layer_idx, **extras)
 
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(
-            module.config._attn_implementation, form.eager_attention
-        )
-        options = form.options
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(self._implementation, form.eager_attention)
+        options = form.options | arguments
         is_plain = function is sdpa_attention_forward and not (
-            options.get("dropout") or options.get("softcap")
+            options.get("dropout") or options.get("softcap") or "position_bias" in options
         )
-        if is_plain and position is not None and _is_shared_by_heads(mask):
-            # The queries that share a key head pass as its rows, so the cache is not repeated.
+        # With a GPU's default cache, transformers' own choice among torch's kernels stands.
+        may_fold = is_plain and tokens == 1 and (position is not None or queries.is_cpu)
+        if may_fold and (mask is None or _is_shared_by_heads(mask)):
+            # The queries that share a key head pass as its rows, so each key is read once.
             grouped = queries.view(batch, heads.key_heads, -1, heads.head_size)
-            bias = _additive(mask, dtype, masks)
+            bias = None if mask is None else _additive(mask, dtype, masks)
             attended = F.scaled_dot_product_attention(
                 grouped, keys, values, bias, scale=options.get("scaling")
             )
         else:
-            attended, _ = function(
-                module, queries.transpose(1, 2), keys, values, mask, **options, **arguments
-            )
+            attended, _ = function(module, queries.transpose(1, 2), keys, values, mask, **options)
         return self._output(Operand(attended.reshape(batch, tokens, -1)), dtype)
 
     def __str__(self) -> str:

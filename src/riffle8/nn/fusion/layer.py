@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from riffle8.nn.fusion.plan import Plan, counting_versions
 from riffle8.nn.fusion.probe import NotFusableError, parameters_of
-from riffle8.nn.fusion.recognize import recognize_layer
+from riffle8.nn.fusion.recognize import LayerForm, recognize_layer
 from riffle8.nn.fusion.watch import Watch
 
 
@@ -30,6 +30,7 @@ class _State:
 
 _states: weakref.WeakKeyDictionary[nn.Module, _State] = weakref.WeakKeyDictionary()
 _planning = threading.RLock()
+_NOT_ASKED = "fusion was not asked for"
 
 
 class FusedLayer(nn.Module):
@@ -73,31 +74,32 @@ def _fused_class(unfused_class: type[nn.Module]) -> type[FusedLayer]:
 
 
 def fuse_layer(layer: nn.Module) -> None:
-    if not isinstance(layer, FusedLayer):
-        if _why_not_fusable(layer):
-            return
+    if isinstance(layer, FusedLayer):
+        _current_state(layer)
+    elif isinstance(form := _form_or_reason(layer), LayerForm):
         unfused_class: Any = type(layer)
         layer.__class__ = _fused_class(unfused_class)
-    _current_state(layer)
+        _current_state(layer, form)
 
 
 def describe_layer(layer: nn.Module) -> str:
     if not isinstance(layer, FusedLayer):
-        return f"not fused, because {_why_not_fusable(layer) or 'fusion was not asked for'}"
+        reason = _form_or_reason(layer)
+        return f"not fused, because {reason if isinstance(reason, str) else _NOT_ASKED}"
     state = _current_state(layer)
     return "not fused while a graph is being captured" if state is None else state.report
 
 
-def _why_not_fusable(layer: nn.Module) -> str | None:
+def _form_or_reason(layer: nn.Module) -> LayerForm | str:
     try:
         with counting_versions(), torch.no_grad():
-            recognize_layer(layer)
+            return recognize_layer(layer)
     except NotFusableError as reason:
         return str(reason)
-    return None
 
 
-def _current_state(layer: nn.Module) -> _State | None:
+def _current_state(layer: nn.Module, form: LayerForm | None = None) -> _State | None:
+    """`form` saves probing the layer, if that has just been done."""
     state = _states.get(layer)
     if state is not None and state.watch.holds():
         return state
@@ -105,7 +107,7 @@ def _current_state(layer: nn.Module) -> _State | None:
         return None  # moving weights would only be recorded, not done
     with _planning, counting_versions(), torch.no_grad():
         try:
-            plan = Plan(layer)
+            plan = Plan(layer, form or recognize_layer(layer))
             report = "\n".join(plan.report)
         except NotFusableError as reason:
             plan, report = None, f"not fused, because {reason}"

@@ -10,19 +10,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from transformers.cache_utils import Cache
 
 from riffle8.nn.fusion.blocks import FusedAttention, FusedMlp, Operand
 from riffle8.nn.fusion.probe import NotFusableError, is_hooked, require
 from riffle8.nn.fusion.recognize import (
     CACHE_NAMES,
+    LayerForm,
     recognize_attention,
-    recognize_layer,
     recognize_mlp,
     recognize_norm,
 )
+from riffle8.nn.fusion.watch import plain_parameters
 from riffle8.ops.add_rmsnorm_quantize import Norm, add_rmsnorm_quantize
 from riffle8.ops.target import Target
-from riffle8.tensor import PackedTensor
 
 PartT = TypeVar("PartT")
 
@@ -63,12 +64,12 @@ class _Handover:
 class Plan:
     """Making one merges the layer's projections. It holds no reference to the layer itself."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, form: LayerForm) -> None:
         has_global_hooks = (
             torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
         )
         require(not has_global_hooks, "every module has a hook")
-        self._form = form = recognize_layer(layer)
+        self._form = form
         self._attention_module, self._mlp_module = attention, mlp = layer.self_attn, layer.mlp
         self.report: list[str] = []
         self._attention = self._try(
@@ -78,7 +79,7 @@ class Plan:
         self._attention_entry = self._entry("attention", form.attention_norm, self._attention)
         self._mlp_entry = self._entry("MLP", form.mlp_norm, self._mlp)
 
-        self._plain = [each for each in layer.parameters() if not isinstance(each, PackedTensor)]
+        self._plain = plain_parameters(layer)
         self._dtypes = {each.dtype for each in layer.parameters()}
         self._ignored_cache = next(
             name for name in reversed(CACHE_NAMES) if name not in form.defaults
@@ -112,7 +113,7 @@ class Plan:
         """Fused kernels record no gradients, and promote no types."""
         if type(x) is not Tensor or x.dim() != 3 or x.numel() == 0 or x.dtype not in self._dtypes:
             return False
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *self._plain)):
+        if torch.is_grad_enabled() and _needs_gradient(x, *self._plain, *arguments.values()):
             return False
         if self._ignored_cache in arguments or torch.is_autocast_enabled(x.device.type):
             return False
@@ -167,6 +168,17 @@ class Plan:
             x.device,
             x.dtype,
         )
+
+
+def _needs_gradient(*inputs: Any) -> bool:
+    """Besides x and the parameters, a cache may be learned, as in prefix tuning, or a mask."""
+    for each in inputs:
+        if isinstance(each, Cache):
+            layers = getattr(each, "layers", ())
+            each = tuple(value for layer in layers for value in vars(layer).values())
+        if _needs_gradient(*each) if type(each) is tuple else getattr(each, "requires_grad", False):
+            return True
+    return False
 
 
 @contextlib.contextmanager

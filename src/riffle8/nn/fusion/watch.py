@@ -13,6 +13,10 @@ from riffle8.tensor import PackedTensor
 _TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 
 
+def plain_parameters(layer: nn.Module) -> list[nn.Parameter]:
+    return [each for each in layer.parameters() if not isinstance(each, PackedTensor)]
+
+
 class Watch:
     """Over a layer's attributes, children, hooks, parameters, code and configuration.
 
@@ -33,7 +37,7 @@ class Watch:
         self._members = modules[1:]
         self._classes = [getattr(type(layer), "unfused_class", type(layer))]
         self._weights = [each for each in layer.parameters() if isinstance(each, PackedTensor)]
-        self._plain = [each for each in layer.parameters() if not isinstance(each, PackedTensor)]
+        self._plain = plain_parameters(layer)
         # Merged projections share one static input scale, but only while theirs are equal.
         numbers = chain.from_iterable((w._input_scale, w._input_zero_point) for w in self._weights)
         self._static = [each for each in numbers if each is not None and not each.is_inference()]
