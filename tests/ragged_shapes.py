@@ -15,6 +15,7 @@ from support import E4M3, E5M2, relative_error, use_core
 
 import riffle8 as r8
 from riffle8.backends.cpu.core import Core
+from riffle8.backends.cpu.recording import Recording, noting_calls
 from riffle8.ops.rotary import rotary
 from riffle8.problem import Heads
 
@@ -43,6 +44,11 @@ def calls():
         out_dtype = (torch.float32, dtype)[m % 2]
         bound = max(torch.finfo(out_dtype).eps, 1e-5)
         yield lambda x=x, w=w, b=bias, to=out_dtype: [r8.linear(x, w, b, out_dtype=to)], bound
+
+    for (m, n, k), dtype in itertools.product(SIZES[:8], (torch.bfloat16, torch.float16)):
+        x, bias = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype)
+        w = r8.preshuffle(torch.randn(n, k).to(dtype))
+        yield lambda x=x, w=w, b=bias: [r8.linear(x, w, b, out_dtype=torch.float32)], 1e-5
 
     for (m, _, k), block in itertools.product(SIZES[:7], ("row", (1, 64), (1, 5))):
         dtype, format = random.choice(FLOATS), ("int8", E4M3)[m % 2]
@@ -84,6 +90,23 @@ class CountingCore(Core):
         return counted
 
 
+def check_recording():
+    """A product takes addresses, and a norm takes floats as well."""
+    x, gain = torch.randn(3, 67), torch.randn(67)
+    w = r8.preshuffle(r8.quantize(torch.randn(33, 67), "int8"), "cpu")
+
+    def run():
+        normed, _ = r8.add_rmsnorm_quantize(x, None, gain, 0.5, "int8", weight_offset=1.0)
+        return normed, r8.linear(x, w)
+
+    with noting_calls() as calls:
+        normed, y = run()
+    x.normal_()
+    Recording(calls)()
+    assert torch.equal(normed.codes, run()[0].codes)
+    assert torch.equal(y, run()[1])
+
+
 def main(folder):
     random.seed(0)
     torch.manual_seed(0)
@@ -96,6 +119,7 @@ def main(folder):
             for number, (call, results, bound) in enumerate(cases):
                 for actual, expected in zip(call(), results, strict=True):
                     assert relative_error(actual, expected) <= bound, (core.isa, number)
+            check_recording()
         print(core.isa, *sorted(counting.ran))
 
 

@@ -119,6 +119,20 @@ def test_results_round_to_16_bits_as_torch_rounds_them(native, dtype):
         assert_equal(r8.linear(x, w, each, out_dtype=dtype)[0], each.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1000, 576), (4, 33, 131), (15, 70, 45)])
+def test_a_few_rows_times_a_plain_16_bit_weight(native, dtype, m, n, k):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), n))
+    w = r8.preshuffle(weight)
+    is_native = native.isa != "portable" and (m <= 4 or native.isa != "avx512_bf16")
+    assert kernels(x, w, bias) == ["cpu.linear_16bit" if is_native else "reference.linear"]
+    expected = x.double() @ weight.double().T + bias.double()
+    torch.testing.assert_close(
+        r8.linear(x, w, bias, out_dtype=F32), expected.float(), atol=1e-4, rtol=0
+    )
+    assert kernels(x.repeat(17, 1), w) == ["reference.linear"]
+
+
 def test_the_fused_quantizers_run_natively(native):
     x = torch.randn(3, 200)
     wanted = Target.checked(x, FORMATS[torch.int8], (1, 64), None, None)
@@ -193,8 +207,8 @@ def test_results_depend_neither_on_the_thread_count_nor_on_other_callers(scheme,
 def test_python_runs_during_a_product():
     x, w, ticks = torch.randn(1024, 2048), packed_weight(2048, 2048), []
     launch, out = linear_ops.plan(x, None, oriented(w), None, F32, False).multiply.launch, x.clone()
-    arguments = x, None, None, w.packed, w.scale, None, None, out.fill_(float("nan"))
-    values, worker = out.numpy(), threading.Thread(target=launch, args=arguments)
+    operands = LinearOperands(x, None, None, w.packed, w.scale, None, None, out.fill_(torch.nan))
+    values, worker = out.numpy(), threading.Thread(target=launch, args=[operands])
     worker.start()
     while worker.is_alive():
         ticks.append((values[0, 0] == values[0, 0], values[-1, -1] == values[-1, -1]))
@@ -284,5 +298,7 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
         LD_PRELOAD=f"{runtime} libstdc++.so.6",  # or the runtime cannot intercept torch's throws
         ASAN_OPTIONS="detect_leaks=0",
     )
-    ran = "add_rmsnorm_quantize linear_float linear_int8 quantize rotary silu_mul_quantize"
-    assert output.splitlines() == [f"{each.name} {ran}" for each in instruction_sets]
+    for each, line in zip(instruction_sets, output.splitlines(), strict=True):
+        halves = "" if each.name == "portable" else " linear_16bit"
+        rest = "linear_float linear_int8 quantize replay rotary silu_mul_quantize"
+        assert line == f"{each.name} add_rmsnorm_quantize{halves} {rest}"

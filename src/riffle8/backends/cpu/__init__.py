@@ -3,6 +3,7 @@
 from riffle8.backends.cpu.add_rmsnorm_quantize import NativeNormQuantize
 from riffle8.backends.cpu.grouped_linear import GROUPED_KERNELS
 from riffle8.backends.cpu.linear import NativeLinear, NativeQuantizeLinear
+from riffle8.backends.cpu.linear_16bit import Native16BitLinear
 from riffle8.backends.cpu.linear_torch import IntegerLinear, WideningLinear
 from riffle8.backends.cpu.quantize import NativeQuantize
 from riffle8.backends.cpu.rotary import NativeRotary
@@ -17,5 +18,6 @@ KERNELS = (
     NativeLinear(),
     IntegerLinear(),
     WideningLinear(),
+    Native16BitLinear(),
     *GROUPED_KERNELS,
 )

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from riffle8.backends.cpu.build import FAILURE, INSTRUCTION_SETS, LIBRARY, source_digest
 
@@ -32,10 +34,27 @@ class Core:
     def function(self, name: str, *argument_types: type) -> Callable[..., int]:
         """ctypes releases the GIL while it runs."""
         prototype = ctypes.CFUNCTYPE(ctypes.c_int32, *argument_types)
-        return prototype.in_dll(self.library, f"riffle8_{name}_{self.isa}")
+        run = prototype.in_dll(self.library, f"riffle8_{name}_{self.isa}")
+
+        def call(*arguments: object) -> int:
+            if (calls := noted_calls.get()) is not None:
+                calls.append(Call(self, name, argument_types, arguments))
+            return run(*arguments)
+
+        return call
 
     def __str__(self) -> str:
         return self.isa
+
+
+class Call(NamedTuple):
+    core: Core
+    name: str
+    types: tuple[type, ...]
+    arguments: tuple
+
+
+noted_calls: ContextVar[list[Call] | None] = ContextVar("riffle8_noted_calls", default=None)
 
 
 def load_cores(folder: Path) -> list[Core]:

@@ -1,20 +1,27 @@
 // Every kernel. This file is compiled once for each instruction set in ../build.py.
 #include "add_rmsnorm_quantize.h"
+#include "linear_16bit.h"
 #include "linear_float.h"
 #include "linear_int8.h"
 #include "quantize.h"
+#include "recording.h"
 #include "rotary.h"
 #include "silu_mul_quantize.h"
 
-// A kernel is exported as a pointer named riffle8_<kernel>_<instruction set>.
-#define JOIN(kernel, isa) riffle8_##kernel##_##isa
-#define NAME(kernel, isa) JOIN(kernel, isa)
-#define EXPORT(kernel) \
-  extern "C" __attribute__((visibility("default"))) const auto NAME(kernel, RIFFLE8_ISA) = &kernel
+// A function is exported as a pointer named riffle8_<name>_<instruction set>.
+#define JOIN(name, isa) riffle8_##name##_##isa
+#define NAME(name, isa) JOIN(name, isa)
+#define EXPORT(name, function) \
+  extern "C" __attribute__((visibility("default"))) const auto NAME(name, RIFFLE8_ISA) = &function
+#define EXPORT_KERNEL(kernel) \
+  EXPORT(kernel, kernel);     \
+  EXPORT(recorded_##kernel, recorded<kernel>)
 
-EXPORT(add_rmsnorm_quantize);
-EXPORT(linear_float);
-EXPORT(linear_int8);
-EXPORT(quantize);
-EXPORT(rotary);
-EXPORT(silu_mul_quantize);
+EXPORT_KERNEL(add_rmsnorm_quantize);
+EXPORT_KERNEL(linear_16bit);
+EXPORT_KERNEL(linear_float);
+EXPORT_KERNEL(linear_int8);
+EXPORT_KERNEL(quantize);
+EXPORT_KERNEL(rotary);
+EXPORT_KERNEL(silu_mul_quantize);
+EXPORT(replay, replay);

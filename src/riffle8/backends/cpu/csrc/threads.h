@@ -36,6 +36,8 @@ class Arrays {
 
   explicit operator bool() const { return memory_ != nullptr; }
 
+  int64_t stride() const { return stride_ / sizeof(T); }
+
   T* operator[](int64_t index) const {
     const int64_t to_line = -reinterpret_cast<uintptr_t>(memory_) % kCacheLine;
     return reinterpret_cast<T*>(memory_ + to_line + index * stride_);

@@ -1,0 +1,85 @@
+// A few rows of floats times a 16-bit weight in the plain layout, summed in float32.
+//
+// This is for a head that is tied to the embedding, and so cannot be reordered. Memory bounds it:
+// each thread reads one unbroken stream of weight rows, and asks for it well ahead.
+#pragma once
+
+#include "linear.h"
+
+namespace {
+
+template <Type W>
+struct Dots {
+  const float* x;  // rows padded with zeros, x_stride apart
+  int64_t x_stride;
+  const void* w;  // one row
+  int64_t k;
+  float* totals;  // kPanel apart
+
+  template <int R>
+  INLINE void run() const {
+    constexpr int V = R <= 2 ? 4 : 2;  // enough sums in flight to hide each one's latency
+    F32 sums[R][V];
+    UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = F32{};
+    const auto add = [&](int v, int64_t i, F32 weights) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < R; ++r) sums[r][v] =
+          multiply_add(weights, load<F32>(x + r * x_stride + i), sums[r][v]);
+    };
+    int64_t i = 0;
+    while (i + V * kLanes <= k) {
+      UNROLL for (int v = 0; v < V; ++v, i += kLanes) {
+        if (v * sizeof(Words) % kCacheLine == 0)
+          prefetch_weights(reinterpret_cast<uintptr_t>(element(w, W, i)) + kPrefetchBytes);
+        add(v, i, load_floats(element(w, W, i), W));
+      }
+    }
+    for (; i < k; i += kLanes) add(0, i, load_floats(element(w, W, i), W, k - i));
+
+    UNROLL for (int r = 0; r < R; ++r) {
+      F32 sum = sums[r][0];
+      UNROLL for (int v = 1; v < V; ++v) sum += sums[r][v];
+      UNROLL for (int lanes = kLanes; lanes > 1; lanes /= 2) sum = add_pairs(sum, sum);
+      totals[r * kPanel] = sum[0];
+    }
+  }
+};
+
+// The output's columns from `first` on, kPanel of them at most.
+template <Type W>
+NOINLINE void multiply_rows(const LinearPlan& plan, const Arrays<float>& x, const void* w,
+                            const void* bias, void* out, int64_t first) {
+  constexpr int kTileRows = 4;
+  const int64_t columns = min<int64_t>(kPanel, plan.n - first);
+  for (int64_t row = 0; row < plan.m; row += kTileRows) {
+    const int rows = min<int64_t>(kTileRows, plan.m - row);
+    alignas(kCacheLine) float totals[kTileRows * kPanel] = {};
+    for (int64_t i = 0; i < columns; ++i) {
+      const void* weights = element(w, W, (first + i) * plan.k);
+      with_rows<kTileRows>(rows, Dots<W>{x[row], x.stride(), weights, plan.k, totals + i});
+    }
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      const Type type = plan.bias_type;
+      const F32 added =
+          bias ? load_floats(element(bias, type, first + i), type, columns - i) : F32{};
+      for (int r = 0; r < rows; ++r)
+        store_floats(element(out, plan.out_type, (row + r) * plan.n + first + i), plan.out_type,
+                     load<F32>(totals + r * kPanel + i) + added, columns - i);
+    }
+  }
+}
+
+Status linear_16bit(const LinearPlan* plan, const void* x, const void* w, const void* bias,
+                    void* out, int32_t threads) {
+  const LinearPlan& p = *plan;
+  const Arrays<float> floats(p.m, padded_row(p.k));
+  if (!floats) return kOutOfMemory;
+  for (int64_t row = 0; row < p.m; ++row)
+    widen_row(element(x, p.x_type, row * p.k), p.x_type, p.k, floats[row]);
+  const auto multiply = p.w_type == kBfloat16 ? multiply_rows<kBfloat16> : multiply_rows<kFloat16>;
+  threads = threads_for(p.m * p.n * p.k, kProductsWorthWaking, threads);
+#pragma omp parallel for num_threads(threads) schedule(guided)
+  for (int64_t first = 0; first < p.n; first += kPanel) multiply(p, floats, w, bias, out, first);
+  return kDone;
+}
+
+}  // namespace
