@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -139,14 +140,10 @@ class FusedAttention:
             options.get("dropout") or options.get("softcap") or "position_bias" in options
         )
         # With a GPU's default cache, transformers' own choice among torch's kernels stands.
-        may_fold = is_plain and tokens == 1 and (position is not None or queries.is_cpu)
-        if may_fold and (mask is None or _is_shared_by_heads(mask)):
-            # The queries that share a key head pass as its rows, so each key is read once.
-            grouped = queries.view(batch, heads.key_heads, -1, heads.head_size)
+        is_one_token = is_plain and tokens == 1 and (position is not None or queries.is_cpu)
+        if is_one_token and (mask is None or _is_shared_by_heads(mask)):
             bias = None if mask is None else _additive(mask, dtype, masks)
-            attended = F.scaled_dot_product_attention(
-                grouped, keys, values, bias, scale=options.get("scaling")
-            )
+            attended = _attend_one_token(queries, keys, values, bias, options.get("scaling"))
         else:
             attended, _ = function(module, queries.transpose(1, 2), keys, values, mask, **options)
         return self._output(Operand(attended.reshape(batch, tokens, -1)), dtype)
@@ -154,6 +151,25 @@ class FusedAttention:
     def __str__(self) -> str:
         norms = "the heads' norms, " if self._norm_weights else ""
         return f"q, k and v are one product; {norms}rotating and caching are one kernel"
+
+
+def _attend_one_token(
+    queries: Tensor,  # [batch, 1, query_heads, head_size]
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    scale: float | None,
+) -> Tensor:
+    batch, _, heads, size = queries.shape
+    if queries.is_cuda:
+        # cuDNN splits a long cache among SMs, but only if it is told of the grouping.
+        operands = queries.view(batch, heads, 1, size), keys, values, bias
+        choice = torch._fused_sdp_choice(*operands, scale=scale, enable_gqa=True)
+        if choice == SDPBackend.CUDNN_ATTENTION.value:
+            return F.scaled_dot_product_attention(*operands, scale=scale, enable_gqa=True)
+    # The queries that share a key head pass as its rows, so each key is read once.
+    grouped = queries.view(batch, keys.shape[1], -1, size)
+    return F.scaled_dot_product_attention(grouped, keys, values, bias, scale=scale)
 
 
 def _is_shared_by_heads(mask: object) -> bool:
