@@ -137,16 +137,10 @@ class Product {
 
   NOINLINE void write_rows(const Panel& panel, int64_t first_row, int64_t rows,
                            const float* totals) const {
-    const Type type = plan_.out_type;
-    const int64_t columns = panel.columns, stride = plan_.n * size_of(type);
-    char* out = element(operands_.out, type, first_row * plan_.n + panel.first_column);
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const F32 scale = load<F32>(panel.scales + i), bias = load<F32>(panel.bias + i);
-      for (int64_t row = 0; row < rows; ++row) {
-        const F32 y = multiply_add(load<F32>(totals + row * kPanel + i), scale, bias);
-        store_floats(element(out + row * stride, type, i), type, y, columns - i);
-      }
-    }
+    // The usual case is spelled out, so that it is compiled without a branch for each vector.
+    if (plan_.out_type == kBfloat16 && panel.columns == kPanel)
+      return write_rows_as(kBfloat16, kPanel, panel, first_row, rows, totals);
+    write_rows_as(plan_.out_type, panel.columns, panel, first_row, rows, totals);
   }
 
   const LinearPlan& plan_;
@@ -158,6 +152,23 @@ class Product {
   const Arrays<float> row_floats_;
 
  private:
+  INLINE void write_rows_as(Type type, int64_t columns, const Panel& panel, int64_t first_row,
+                            int64_t rows, const float* totals) const {
+    const int64_t stride = plan_.n * size_of(type);
+    char* out = element(operands_.out, type, first_row * plan_.n + panel.first_column);
+    for (int64_t row = 0; row < rows; ++row, totals += kPanel, out += stride) {
+      // Rows are too far apart for the hardware to see this coming.
+      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(out) + rows * stride),
+                         1);
+      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        if (i >= columns) break;
+        const F32 y = multiply_add(load<F32>(totals + i), load<F32>(panel.scales + i),
+                                   load<F32>(panel.bias + i));
+        store_floats(element(out, type, i), type, y, columns - i);
+      }
+    }
+  }
+
   void open_panel(int64_t index, int thread, Panel& panel) const {
     const int64_t first = index * kPanel, columns = min<int64_t>(kPanel, plan_.n - first);
     const Blocks& blocks = plan_.w_blocks;

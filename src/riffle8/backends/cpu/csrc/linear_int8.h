@@ -1,49 +1,61 @@
 // INT8 times INT8, summed exactly.
 //
-// x86 multiplies unsigned bytes by signed ones. The weight is made unsigned by adding 128 as it is
-// loaded, and each sum starts from -128 times the sum of x's codes, which takes that out again.
+// x86 multiplies unsigned bytes by signed ones. Without VNNI it also adds each two neighbouring
+// products in 16 bits, and saturates there. Two ways around both give the same sums:
 //
-// Without VNNI, two neighbouring products are first added in 16 bits, and saturate there if the two
-// codes of x add up to more than 128 in magnitude. Few pairs do. Packing takes the second code out
-// of each such pair and lists it as a spill, which is multiplied on its own afterwards. So the
-// sums are exact for any codes, at three instructions a vector where widening would need four.
+// Offset. The weight is made unsigned by adding 128 as it is loaded, and each sum starts from -128
+// times the sum of x's codes, which takes that out again. A pair then saturates if its two codes of
+// x add up to more than 128 in magnitude. Packing takes the second code out of each such pair and
+// lists it as a spill, to be multiplied on its own. That is three instructions a vector, and suits
+// row scales, under which few codes are large.
+//
+// Flips. x is made unsigned by taking its magnitude, and where it was negative the weight's bits
+// are flipped: |x| * ~w is x * w - |x|, so each sum starts from the sum of those magnitudes.
+// Nothing can saturate, at four instructions a vector whatever the codes.
 #pragma once
 
 #include "linear.h"
 
 namespace {
 
-// sums + the dot product of each lane's four unsigned bytes of w and four signed bytes of x.
-INLINE U32 add_dot(U32 sums, U32 w, U32 x) {
+// sums + the dot product of each lane's four unsigned bytes of a and four signed bytes of b.
+INLINE U32 add_dot(U32 sums, U32 a, U32 b) {
 #if RIFFLE8_VECTOR_BYTES == 64 && RIFFLE8_VNNI
-  return (U32)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+  return (U32)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 #elif RIFFLE8_VECTOR_BYTES == 64
   return sums +
-         (U32)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)w, (__m512i)x), _mm512_set1_epi16(1));
+         (U32)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
 #elif RIFFLE8_VECTOR_BYTES == 32 && RIFFLE8_VNNI
-  return (U32)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)w, (__m256i)x);
+  return (U32)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 #elif RIFFLE8_VECTOR_BYTES == 32
   return sums +
-         (U32)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)w, (__m256i)x), _mm256_set1_epi16(1));
+         (U32)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1));
 #else
   const U32 pairs =
-      (U32)(((U16)w & 0xFF) * (U16)((I16)((U16)x << 8) >> 8) + ((U16)w >> 8) * (U16)((I16)x >> 8));
+      (U32)(((U16)a & 0xFF) * (U16)((I16)((U16)b << 8) >> 8) + ((U16)a >> 8) * (U16)((I16)b >> 8));
   return sums + (U32)(((I32)(pairs << 16) >> 16) + ((I32)pairs >> 16));
 #endif
 }
 
 INLINE U32 load_unsigned(const uint8_t* codes) { return load<U32>(codes) ^ 0x80808080; }
 
+INLINE U8 negative_bytes(U8 codes) { return (U8)(codes > 127); }
+
+template <bool Flips>
 class IntegerProduct : public Product {
-  static constexpr bool kSpills = !RIFFLE8_VNNI;
-  // Two vectors wide, this many rows of sums leave just enough registers for the operands.
-  static constexpr int kTileRows = kVectorBytes == 64 ? 12 : kVectorBytes == 32 ? 5 : 4;
+  static constexpr bool kSpills = !Flips && !RIFFLE8_VNNI;
+  static constexpr int kWords = Flips ? 2 : 1;  // for four codes of x: magnitudes, then flips
+  // A tile's sums leave just enough registers for the operands.
+  static constexpr bool kIsWide = Flips && kVectorBytes == 32;  // which spreads x's extra loads
+  static constexpr int kTileRows = kVectorBytes == 64   ? 12
+                                   : kVectorBytes == 16 ? 4
+                                   : kIsWide            ? 3
+                                                        : 5;
   static constexpr int64_t kBlockBytes = 512 << 10;  // of x, which stays in L2 beside a panel
 
   struct Spill {
     uint32_t codes;
-    uint16_t step;  // within its segment
-    uint16_t row;   // within its tile
+    uint32_t offset;  // of its step, in bytes from the panel's start
   };
 
   struct Lookahead {
@@ -53,33 +65,32 @@ class IntegerProduct : public Product {
  public:
   IntegerProduct(const LinearPlan& plan, const Operands& operands, int threads)
       : Product(plan, operands, kTileRows, threads),
-        x_(tiles_, steps_ * tile_rows_),
+        x_(tiles_, steps_ * tile_rows_ * kWords),
         first_sums_(tiles_, segments_ * tile_rows_),
         spills_(tiles_, kSpills ? steps_ * tile_rows_ : 0),
-        spill_ends_(tiles_, segments_) {}
+        spill_rounds_(1, tiles_) {}
 
   bool allocated() const {
-    return Product::allocated() && x_ && first_sums_ && spills_ && spill_ends_;
+    return Product::allocated() && x_ && first_sums_ && spills_ && spill_rounds_;
   }
 
   int64_t most_block_tiles() const {
-    return max<int64_t>(kBlockBytes / (steps_ * kStep), 48) / tile_rows_;
+    return max<int64_t>(kBlockBytes / (steps_ * kStep * kWords), 48) / tile_rows_;
   }
 
   NOINLINE void pack(int64_t tile, int thread) const {
     const int rows = rows_in(tile);
-    uint32_t* x = x_[tile];
+    int64_t spill_counts[kTileRows];
     for (int row = 0; row < rows; ++row) {
-      const uint8_t* codes = read_codes(tile, row, thread, 1.0f);
+      uint8_t* codes = read_codes(tile, row, thread, 1.0f);
       for (int64_t segment = 0; segment < segments_; ++segment) {
-        const int64_t first = segment * plan_.segment, end = min(first + plan_.segment, plan_.k);
-        first_sums_[tile][segment * rows + row] = -128 * sum_codes(codes + first, end - first);
+        const int64_t first = segment * segment_steps_, steps = min(segment_steps_, steps_ - first);
+        first_sums_[tile][segment * rows + row] = first_sum(codes + first * kStep, steps);
       }
-      uint32_t* to = x + row;
-      for (const uint8_t* end = codes + steps_ * kStep; codes != end; codes += kStep, to += rows)
-        *to = load<uint32_t>(codes);
+      if constexpr (kSpills) spill_counts[row] = take_spills(codes, spills_[tile] + row, rows);
+      interleave(codes, x_[tile] + row * kWords, rows * kWords);
     }
-    if (kSpills) list_spills(tile, rows);
+    if constexpr (kSpills) even_out_spills(tile, rows, spill_counts);
   }
 
   void multiply(const Panel& panel, int64_t first_tile, int64_t end_tile, int) const {
@@ -97,38 +108,59 @@ class IntegerProduct : public Product {
   }
 
  private:
-  static INLINE int32_t sum_codes(const uint8_t* codes, int64_t count) {
-    U32 sums = {};
-    int64_t i = 0;
-    for (; i + kVectorBytes <= count; i += kVectorBytes)
-      sums = add_dot(sums, splat<U32>(0x01010101u), load<U32>(codes + i));
-    int32_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += int32_t(sums[lane]);
-    for (; i < count; ++i) sum += int8_t(codes[i]);
-    return sum;
+  // The codes of as many of the next `steps` steps as fit, and zeros after them.
+  static INLINE U8 load_steps(const uint8_t* codes, int64_t steps) {
+    return (U8)load_floats(codes, kFloat32, steps);
   }
 
-  INLINE void list_spills(int64_t tile, int rows) const {
-    Spill* spills = spills_[tile];
-    int64_t count = 0;
-    for (int64_t segment = 0; segment < segments_; ++segment) {
-      const int64_t first = segment * segment_steps_;
-      const uint32_t quads = min(segment_steps_, steps_ - first) * rows;
-      uint32_t* x = x_[tile] + first * rows;
-      const uint64_t reciprocal = ceil_div(int64_t{1} << 32, rows);  // exact below 2^28 quads
-      for (uint32_t i = 0; i < quads; i += kLanes) {
-        const int lanes = min<uint32_t>(kLanes, quads - i);
-        const U16 pairs = (U16)load_floats(x + i, kFloat32, lanes);
-        const I16 sum = ((I16)(pairs << 8) >> 8) + ((I16)pairs >> 8);
-        const U32 spilled = (U32)((U16)(sum + 128) > 256 ? pairs & 0xFF00 : 0);
-        for (uint32_t left = nonzero_lanes(spilled); left; left &= left - 1) {
-          const uint32_t lane = __builtin_ctz(left), step = (i + lane) * reciprocal >> 32;
-          spills[count++] = {spilled[lane], uint16_t(step), uint16_t(i + lane - step * rows)};
-          x[i + lane] ^= spilled[lane];
-        }
-      }
-      spill_ends_[tile][segment] = count;
+  static INLINE uint32_t first_sum(const uint8_t* codes, int64_t steps) {
+    U32 sums = {};
+    for (int64_t i = 0; i < steps; i += kLanes) {
+      const U8 some = load_steps(codes + i * kStep, steps - i);
+      sums =
+          add_dot(sums, splat<U32>(0x01010101u), (U32)(Flips ? some & negative_bytes(some) : some));
     }
+    uint32_t sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    return sum * (Flips ? -1u : -128u);
+  }
+
+  INLINE void interleave(const uint8_t* codes, uint32_t* to, int64_t stride) const {
+    for (int64_t i = 0, steps = steps_; i < steps; i += kLanes) {
+      const U8 some = load_steps(codes + i * kStep, steps - i), flips = negative_bytes(some);
+      const U32 words = (U32)(Flips ? (some ^ flips) - flips : some);
+      for (int lane = 0; lane < min<int64_t>(kLanes, steps - i); ++lane, to += stride) {
+        to[0] = words[lane];
+        if (Flips) to[1] = ((U32)flips)[lane];
+      }
+    }
+  }
+
+  // Moves one row's spills from `codes` to a list whose entries are `stride` apart.
+  INLINE int64_t take_spills(uint8_t* codes, Spill* spills, int64_t stride) const {
+    int64_t count = 0;
+    for (int64_t i = 0, steps = steps_; i < steps; i += kLanes) {
+      const U16 pairs = (U16)load_steps(codes + i * kStep, steps - i);
+      const I16 sum = ((I16)(pairs << 8) >> 8) + ((I16)pairs >> 8);
+      const U32 spilled = (U32)((U16)(sum + 128) > 256 ? pairs & 0xFF00 : 0);
+      for (uint32_t left = nonzero_lanes(spilled); left; left &= left - 1) {
+        const uint32_t lane = __builtin_ctz(left), step = i + lane;
+        spills[stride * count++] = {spilled[lane], step * kStepBytes};
+        store(codes + step * kStep, ((U32)pairs)[lane] ^ spilled[lane]);
+      }
+    }
+    return count;
+  }
+
+  // With as many in every row, a round of spills keeps its sums in registers as a step does.
+  INLINE void even_out_spills(int64_t tile, int rows, const int64_t* counts) const {
+    int64_t rounds = 0;
+    for (int row = 0; row < rows; ++row) rounds = max(rounds, counts[row]);
+    for (int row = 0; row < rows; ++row) {
+      for (int64_t round = counts[row]; round < rounds; ++round)
+        spills_[tile][round * rows + row] = {};
+    }
+    spill_rounds_[0][tile] = rounds;
   }
 
   struct Tile {
@@ -140,66 +172,70 @@ class IntegerProduct : public Product {
 
     template <int R>
     INLINE void run() const {
-      constexpr int V = R == 1 ? kPanelVectors : 2;
+      constexpr int V = R == 1 || kIsWide ? kPanelVectors : 2;
       for (int column = 0; column < panel.columns; column += V * kLanes)
-        product.multiply_strip<R, V>(panel, tile, column, ahead, totals + column);
+        product.template multiply_strip<R, V>(panel, tile, column, ahead, totals + column);
     }
   };
+
+  template <int R, int V>
+  static INLINE void add_step(U32 (&sums)[R][V], const uint32_t* x, const uint8_t* w) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      if constexpr (Flips) {
+        // The compiler would keep the weights in registers that the sums need.
+        if (kIsWide) __asm__ volatile("" : "+r"(w));
+        const U32 magnitudes = splat<U32>(x[2 * r]), flips = splat<U32>(x[2 * r + 1]);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] =
+            add_dot(sums[r][v], magnitudes, load<U32>(w + v * kVectorBytes) ^ flips);
+      } else {
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] =
+            add_dot(sums[r][v], load_unsigned(w + v * kVectorBytes), splat<U32>(x[r]));
+      }
+    }
+  }
 
   // R rows of x times V vectors of a panel's columns, through all of K.
   template <int R, int V>
   NOINLINE void multiply_strip(const Panel& panel, int64_t tile, int column, Lookahead ahead,
                                float* totals) const {
     const uint32_t* x = x_[tile];
-    const uint8_t* w = panel.codes + column * kStep;
-    const int32_t* first_sums = first_sums_[tile];
+    const uint8_t *const first_w = panel.codes + column * kStep, *w = first_w;
+    const uint32_t* first_sums = first_sums_[tile];
     const float* x_scales = x_scales_[tile];
-    const Spill *const spills = spills_[tile], *spill = spills;
-    const int64_t* spill_ends = spill_ends_[tile];
     uintptr_t wanted = reinterpret_cast<uintptr_t>(w) + ahead.offset;
-    for (int i = 0; i < R * V; ++i) store(totals + i / V * kPanel + i % V * kLanes, F32{});
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) store(totals + r * kPanel + v * kLanes, F32{});
+    }
 
     for (int64_t segment = 0; segment < segments_; ++segment, first_sums += R, x_scales += R) {
-      const uint8_t* const first_w = w;
-      const int64_t steps = min(segment_steps_, steps_ - segment * segment_steps_);
       U32 sums[R][V];
       if (operands_.x_zero_point) {
         U32 terms[R][V];
         zero_point_terms(panel, tile, column, V, terms[0]);
         UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int v = 0; v < V; ++v) sums[r][v] = uint32_t(first_sums[r]) - terms[r][v];
+          UNROLL for (int v = 0; v < V; ++v) sums[r][v] = first_sums[r] - terms[r][v];
         }
       } else {
         UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int v = 0; v < V; ++v) sums[r][v] = splat<U32>(uint32_t(first_sums[r]));
+          UNROLL for (int v = 0; v < V; ++v) sums[r][v] = splat<U32>(first_sums[r]);
         }
       }
+      const int64_t steps = min(segment_steps_, steps_ - segment * segment_steps_);
       const uint8_t* const end_w = w + steps * kStepBytes;
       do {
-        U32 weights[V];
-        UNROLL for (int v = 0; v < V; ++v) {
-          if (v * kVectorBytes % kCacheLine == 0) prefetch_weights(wanted + v * kVectorBytes);
-          weights[v] = load_unsigned(w + v * kVectorBytes);
-        }
-        UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int v = 0; v < V; ++v) sums[r][v] =
-              add_dot(sums[r][v], weights[v], splat<U32>(x[r]));
-        }
-        x += R, w += kStepBytes, wanted += ahead.stride;
+        UNROLL for (int i = 0; i < V * kVectorBytes; i += kCacheLine) prefetch_weights(wanted + i);
+        add_step(sums, x, w);
+        x += R * kWords, w += kStepBytes, wanted += ahead.stride;
       } while (w != end_w);
 
-      // Spills choose their row at run time, which registers cannot do.
-      U32 exact[R][V];
-      UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) exact[r][v] = sums[r][v];
-      }
-      if constexpr (kSpills) {
-        for (const Spill* end = spills + spill_ends[segment]; spill != end; ++spill) {
-          const uint8_t* weights = first_w + spill->step * kStepBytes;
-          const U32 codes = splat<U32>(spill->codes);
-          U32* row = exact[spill->row];
-          UNROLL for (int v = 0; v < V; ++v) row[v] =
-              add_dot(row[v], load_unsigned(weights + v * kVectorBytes), codes);
+      if constexpr (kSpills) {  // K is a single segment
+        const Spill* spills = spills_[tile];
+        for (int64_t left = spill_rounds_[0][tile]; left; --left, spills += R) {
+          UNROLL for (int r = 0; r < R; ++r) {
+            const uint8_t* weights = first_w + spills[r].offset;
+            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = add_dot(
+                sums[r][v], load_unsigned(weights + v * kVectorBytes), splat<U32>(spills[r].codes));
+          }
         }
       }
 
@@ -208,7 +244,7 @@ class IntegerProduct : public Product {
         const F32 x_scale = splat<F32>(x_scales[r]);
         UNROLL for (int v = 0; v < V; ++v) {
           float* total = totals + r * kPanel + v * kLanes;
-          F32 sum = to_float((I32)exact[r][v]);
+          F32 sum = to_float((I32)sums[r][v]);
           if (w_scales) sum *= load<F32>(w_scales + column + v * kLanes);
           store(total, multiply_add(sum, x_scale, load<F32>(total)));
         }
@@ -228,17 +264,22 @@ class IntegerProduct : public Product {
   }
 
   // For each tile:
-  const Arrays<uint32_t> x_;          // [step][row], four codes each
-  const Arrays<int32_t> first_sums_;  // [segment][row]
-  const Arrays<Spill> spills_;        // in the order of their segments
-  const Arrays<int64_t> spill_ends_;  // [segment]
+  const Arrays<uint32_t> x_;           // [step][row][word]
+  const Arrays<uint32_t> first_sums_;  // [segment][row]
+  const Arrays<Spill> spills_;         // [round][row]
+  const Arrays<int64_t> spill_rounds_;
 };
 
 Status linear_int8(const LinearPlan* plan, const void* x, const float* x_scale,
                    const int32_t* x_zero_point, const uint8_t* w, const float* w_scale,
                    const int32_t* w_sums, const void* bias, void* out, int32_t threads) {
   const Operands operands = {x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out};
-  return Product::run(IntegerProduct(*plan, operands, threads));
+#if !RIFFLE8_VNNI
+  // Small groups have many large codes, and for one row the offset is a fourth instruction too.
+  if (plan->segment < plan->k || plan->m == 1)
+    return Product::run(IntegerProduct<true>(*plan, operands, threads));
+#endif
+  return Product::run(IntegerProduct<false>(*plan, operands, threads));
 }
 
 }  // namespace
