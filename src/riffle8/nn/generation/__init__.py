@@ -1,4 +1,4 @@
-"""`generate`: transformers' own loop, with each decoding step replayed from a CUDA graph."""
+"""`generate`: transformers' own loop, with each decoding step replayed from a graph."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from riffle8.nn.generation.prompt import check_prompt
 
 
 def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-    """`model.generate(input_ids, **kwargs)`, with the same result, but faster on a GPU.
+    """`model.generate(input_ids, **kwargs)`, with the same result, but faster.
 
-    Each step replays a captured graph, which is kept for later calls. A model or a request that
-    cannot be captured runs uncaptured; the "riffle8" logger says why, at level INFO.
+    Each step replays a captured graph, which a GPU keeps for later calls. A model or a request
+    that cannot be captured runs uncaptured; the "riffle8" logger says why, at level INFO.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
         raise TypeError(

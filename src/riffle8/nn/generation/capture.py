@@ -28,12 +28,17 @@ class HostReadGuard(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if _waits_for_device(func, args, kwargs or {}):
+        if _waits_for_device(func, args, kwargs or {}, self.is_captured):
             raise NotCapturableError(f"its step calls {func}, which waits for the device")
         return func(*args, **(kwargs or {}))
 
+    def is_captured(self, tensor: Tensor) -> bool:
+        return is_captured(tensor)
 
-def _waits_for_device(operator: Any, args: tuple, kwargs: dict) -> bool:
+
+def _waits_for_device(
+    operator: Any, args: tuple, kwargs: dict, is_captured: Callable[[Tensor], bool]
+) -> bool:
     if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if operator is aten._to_copy.default:

@@ -9,13 +9,15 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from riffle8.nn.generation import capture
+from riffle8.nn.generation.cpu_graph import why_not_on_cpu
 from riffle8.nn.generation.fingerprint import fingerprint, hooked_module
 from riffle8.nn.generation.static_cache import why_not_static
 from riffle8.nn.generation.step_graph import StepGraph, capacity_for
@@ -60,8 +62,9 @@ _graphs_of: weakref.WeakKeyDictionary[Any, _Graphs] = weakref.WeakKeyDictionary(
 class _Decoder:
     """Answers the forward calls of one call of `generate`."""
 
-    def __init__(self, forward: Callable, graphs: _Graphs) -> None:
-        self._forward, self._graphs = forward, graphs
+    def __init__(self, model: Any, graphs: _Graphs) -> None:
+        self._model, self._forward, self._graphs = model, model.forward, graphs
+        self._hooks_made = RemovableHandle.next_id
         self._thread = threading.get_ident()
         self._cache: Any = None
         self._graph: StepGraph | None = None
@@ -84,6 +87,10 @@ class _Decoder:
         self._graph.mirror.forget()
 
     def _graph_for(self, inputs: dict[str, Any]) -> StepGraph | None:
+        if self._hooks_made != RemovableHandle.next_id:  # by a logits processor, say
+            self._hooks_made = RemovableHandle.next_id
+            if hooked := hooked_module(self._model):
+                return self._decline(f"{hooked} has a hook")
         name = next((each for each in _CACHE_NAMES if inputs.get(each) is not None), None)
         if name is None:
             return self._decline("it uses no cache")
@@ -169,21 +176,22 @@ def _report(reason: str) -> None:
 @contextlib.contextmanager
 def replayed_steps(model: Any) -> Iterator[None]:
     """Within this, and in this thread, the model's decoding steps replay graphs where they can."""
-    if not capture.is_captured(next(model.parameters())):
-        yield
-        return
     graphs = _graphs_of.setdefault(model, _Graphs())
     if not graphs.in_use.acquire(blocking=False):
         _report("another call is using its graphs")
         yield
         return
     try:
-        graphs.refresh(model)
-        if reason := graphs.failure or _why_not_capturable(model):
+        if capture.is_captured(next(model.parameters())):
+            graphs.refresh(model)
+            usable, reason = graphs, graphs.failure
+        else:  # a CPU's graphs hold the weights, so they end with the call
+            usable, reason = _Graphs(), why_not_on_cpu(model)
+        if reason := reason or _why_not_capturable(model):
             _report(reason)
             yield
         else:
-            with _forward_replaced(model, _Decoder(model.forward, graphs)):
+            with _forward_replaced(model, _Decoder(model, usable)):
                 yield
     finally:
         graphs.in_use.release()

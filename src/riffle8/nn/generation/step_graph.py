@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riffle8.nn.generation import capture
+from riffle8.nn.generation import capture, cpu_graph
 from riffle8.nn.generation.static_cache import StaticMirror
 
 _SMALLEST_CAPACITY = 256
@@ -46,7 +46,8 @@ class StepGraph:
                 self._remember_form(output)
                 return output.logits
 
-            self._replay = capture.capture(step, token.device)
+            graphs = capture if capture.is_captured(token) else cpu_graph
+            self._replay = graphs.capture(step, token.device)
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         cache = inputs[self._cache_name]
