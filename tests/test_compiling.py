@@ -13,6 +13,7 @@ from riffle8.backends import BACKENDS
 from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import (
+    CombineProblem,
     DequantizeProblem,
     GroupedLinearProblem,
     Heads,
@@ -22,7 +23,9 @@ from riffle8.problem import (
     QuantizeProblem,
     RotaryProblem,
     ScaleProblem,
+    ScatterQuantizeProblem,
     SiluQuantizeProblem,
+    SortProblem,
 )
 
 pytest.importorskip("triton")
@@ -90,6 +93,9 @@ CASES = [
     ("hopper.linear_weight_only", product(16, **WEIGHT_ONLY), r"mma\S+bf16"),
     ("hopper.grouped_linear", GroupedLinearProblem(product(32768, n=1536, k=2048), 128), FP8_WGMMA),
     ("gpu.grouped_linear", GroupedLinearProblem(product(32768, n=1536, k=2048), 128), FP8_WGMMA),
+    ("gpu.sort_choices", SortProblem(H100, 8, 128, torch.int64), r"shfl"),
+    ("gpu.scatter_quantize", ScatterQuantizeProblem(rows(1, k=2048), 8), WIDE_LOAD),
+    ("gpu.combine", CombineProblem(H100, 1, 8, 2048, BF16, BF16), WIDE_LOAD),
     ("gpu.linear_split_k", product(16, INT8, n=512, zero_point=True, **BLOCKS), r"mma\S+s8"),
 ]
 

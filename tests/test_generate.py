@@ -1,6 +1,7 @@
 """On a GPU these tests replay real CUDA graphs; on a CPU, emulated ones."""
 
 import copy
+import functools
 import gc
 import logging
 import weakref
@@ -134,6 +135,43 @@ def test_stopping_and_streaming(model, graphs):
     assert streamed == [*stopped[0].tolist(), "end"]
 
 
+def test_a_step_starts_before_transformers_asks_for_it(model, graphs):
+    started = []
+    streamer = SimpleNamespace(put=lambda ids: started.append(graphs.replayed), end=lambda: None)
+    r8.generate(model, prompt(model), max_new_tokens=5, streamer=streamer)
+    assert started == [0, 0, 2, 3, 4, 4]  # with the prompt, then with each token
+
+
+def test_a_step_that_started_on_a_wrong_guess_runs_again(model, graphs):
+    prepare = model.prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def with_another_token(input_ids, **options):
+        return prepare((input_ids + 1) % 211, **options)
+
+    model.prepare_inputs_for_generation = with_another_token
+    assert_as_transformers(model, prompt(model))
+    assert graphs.replayed == 11 + 10
+
+
+def test_a_step_that_was_not_wanted_leaves_no_trace(model, graphs):
+    def at_ten(input_ids, scores, **_):
+        return torch.full((len(input_ids),), input_ids.shape[1] == 10, device=input_ids.device)
+
+    criteria = transformers.StoppingCriteriaList([at_ten])
+    actual, expected = assert_as_transformers(model, prompt(model), stopping_criteria=criteria)
+    assert (graphs.replayed, len(criteria)) == (3, 1)
+    torch.testing.assert_close(
+        cache_of(actual).layers[1].keys, cache_of(expected).layers[1].keys, atol=1e-4, rtol=0
+    )
+
+
+def test_no_step_starts_past_a_table_of_positions(device, graphs):
+    model = r8.quantize_model(tiny_model("gpt2").to(device), SCHEME)
+    assert r8.generate(model, prompt(model, length=596), max_length=601).shape == (1, 601)
+    assert graphs.replayed == 4
+
+
 def test_the_graph_is_kept_for_later_calls(model, graphs):
     assert_as_transformers(model, prompt(model, length=30))
     with torch.inference_mode():
@@ -205,9 +243,10 @@ def test_a_step_that_reads_the_device_runs_uncaptured(device, graphs, caplog):
     assert "waits for the device" in caplog.text
 
 
-def test_experts_generate_captured_or_not(device, graphs):
+def test_experts_are_captured_too(device, graphs):
     model = r8.quantize_model(tiny_model("qwen3_moe").to(device), SCHEME)
     assert_as_transformers(model, prompt(model))
+    assert (graphs.captured, graphs.replayed) == (1, 11)
 
 
 def test_a_hook_is_called_at_every_step(model, graphs):

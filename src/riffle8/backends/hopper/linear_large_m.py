@@ -338,7 +338,7 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
         constants,
         warps=4,
         dependent_launch=True,
-        max_registers=168 if config.consumers == 2 else 128,  # before the producer gives up its own
+        max_registers=168 if config.consumers == 2 else 152,  # before the producer gives up its own
     )
 
 

@@ -51,7 +51,7 @@ from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem, QuantizeLinearProblem
 
-_MOST_ROWS = 64
+_MOST_ROWS = 32
 _MOST_RESIDENT_CODES = 16384  # 128 for each thread, which holds them as floats to quantize them
 
 _SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 8, 2))

@@ -42,7 +42,8 @@ class SmallMConfig:
 def default_config(problem: LinearProblem, *, resident: bool) -> SmallMConfig:
     """`resident` says that all of x is kept in shared memory, and not streamed beside w."""
     tile_m, processors = _tile_m(problem, resident), problem.hardware.processors
-    if tile_m <= 8 and problem.n * problem.k <= _BRIEF_BYTES_PER_SM * processors:
+    is_brief = problem.n * problem.k <= _BRIEF_BYTES_PER_SM * processors
+    if tile_m <= 8 and is_brief:
         # Here starting and finishing count. Two programs on an SM hide each other's waits, and
         # room for a third lets the next kernel fetch its weights meanwhile.
         one_tile_each = ceil_div(problem.n, 16) <= 2 * processors
@@ -54,7 +55,8 @@ def default_config(problem: LinearProblem, *, resident: bool) -> SmallMConfig:
         return rounds * (64 // fold + tile_m / 2)  # x comes from L2, at half the cost
 
     fold = min(_folds(tile_m), key=bytes_for_an_sm)
-    return _filled(problem, SmallMConfig(tile_m, fold, 4 if resident else 2, 0), 1, resident)
+    depth = 4 if resident or (is_brief and tile_m <= 16) else 2
+    return _filled(problem, SmallMConfig(tile_m, fold, depth, 0), 1, resident)
 
 
 def candidate_configs(problem: LinearProblem, *, resident: bool) -> list[SmallMConfig]:

@@ -25,5 +25,5 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
 
     from riffle8.nn.generation.replay import replayed_steps  # imports transformers
 
-    with replayed_steps(inner):
-        return model.generate(**kwargs)  # type: ignore[operator]
+    with replayed_steps(inner, kwargs) as options:
+        return model.generate(**options)  # type: ignore[operator]

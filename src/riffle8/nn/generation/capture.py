@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,8 +59,27 @@ def is_captured(tensor: Tensor) -> bool:
 
 
 @functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # one for all, as cuBLAS keeps a workspace for each stream
+def _graph_stream(device: torch.device) -> tuple[torch.cuda.Stream, threading.RLock]:
+    """All graphs are captured and replayed on one stream, as they share its cuBLAS workspace."""
+    # torch hands out a few streams in rotation. Of those with this priority, users seldom ask any.
+    return torch.cuda.Stream(device, priority=-1), threading.RLock()
+
+
+@contextlib.contextmanager
+def _on_graph_stream(device: torch.device) -> Iterator[None]:
+    stream, lock = _graph_stream(device)
+    with lock:
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            yield
+
+
+def await_replays(device: torch.device) -> None:
+    """Hold the current stream until the replays so far are done. The host does not wait."""
+    if device.type == "cuda":
+        stream, lock = _graph_stream(device)
+        with lock:
+            torch.cuda.current_stream(device).wait_stream(stream)
 
 
 @contextlib.contextmanager
@@ -78,23 +98,22 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
 
 
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A function that does on the device what `step` does. It returns the same tensor each time.
+    """A function that starts on the device what `step` does, and returns the same tensor each time.
 
-    `step` runs once beforehand, and is not kept.
+    That tensor may be read after `await_replays`. `step` runs once beforehand, and is not kept.
     """
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
-    caller = torch.cuda.current_stream(device)
-    stream.wait_stream(caller)
+    graph = torch.cuda.CUDAGraph()
     try:
-        with torch.cuda.device(device), torch.cuda.stream(stream):
+        with torch.cuda.device(device), _on_graph_stream(device):
             step()  # kernels are compiled, and libraries set up, outside the capture
             with _capturing(graph), HostReadGuard():
                 result = step()
     finally:
-        caller.wait_stream(stream)
+        await_replays(device)
 
     def replay() -> Tensor:
-        graph.replay()
+        with _on_graph_stream(device):
+            graph.replay()
         return result
 
     return replay

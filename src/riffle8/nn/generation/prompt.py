@@ -36,7 +36,7 @@ def check_prompt(model: Any, input_ids: Tensor, options: dict[str, Any]) -> None
             f"input_ids is on {input_ids.device}, but the model is on {embedding.weight.device}"
         )
     lowest, highest = torch.stack(input_ids.aminmax()).tolist()
-    vocabulary = len(embedding.weight)
+    vocabulary = getattr(embedding, "num_embeddings", None) or len(embedding.weight)  # all ranks'
     is_text_only = model.config.get_text_config() is model.config  # else some ids mark images
     if is_text_only and (lowest < 0 or highest >= vocabulary):
         raise ValueError(

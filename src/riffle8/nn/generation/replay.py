@@ -16,16 +16,17 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from riffle8.nn.fusion.recognize import CACHE_NAMES
 from riffle8.nn.generation import capture
 from riffle8.nn.generation.cpu_graph import why_not_on_cpu
 from riffle8.nn.generation.fingerprint import fingerprint, hooked_module
+from riffle8.nn.generation.lookahead import with_lookahead
 from riffle8.nn.generation.static_cache import why_not_static
 from riffle8.nn.generation.step_graph import StepGraph, capacity_for
 from riffle8.tensor import PackedTensor
 
 logger = logging.getLogger("riffle8")
 
-_CACHE_NAMES = ("cache", "past_key_values")  # transformers is moving from the second to the first
 _SPARE_TOKENS = 8192  # how much cache the graphs that are not in use may hold between them
 
 
@@ -77,10 +78,15 @@ class _Decoder:
                 return graph(inputs)
         return self._forward(*args, **inputs)
 
+    def run_ahead(self, token: Tensor, context: int) -> None:
+        if self._graph is not None and not self._declined:
+            self._graph.run_ahead(token, context)
+
     def finish(self) -> None:
         """Separate the cache from the graph's memory, if anyone still holds that cache."""
         if self._graph is None:
             return
+        self._graph.drop_guess()
         survivor, self._cache = weakref.ref(self._cache), None
         if (cache := survivor()) is not None:
             self._graph.mirror.release(cache)
@@ -91,7 +97,7 @@ class _Decoder:
             self._hooks_made = RemovableHandle.next_id
             if hooked := hooked_module(self._model):
                 return self._decline(f"{hooked} has a hook")
-        name = next((each for each in _CACHE_NAMES if inputs.get(each) is not None), None)
+        name = next((each for each in CACHE_NAMES if inputs.get(each) is not None), None)
         if name is None:
             return self._decline("it uses no cache")
         cache, token = inputs[name], inputs.get("input_ids")
@@ -115,6 +121,8 @@ class _Decoder:
             *(_mark(*each, name) for each in inputs.items()),
         )
         graph = self._graphs.by_key.pop(key, None)
+        if self._graph is not None and self._graph is not graph:
+            self._graph.drop_guess()
         if graph is None:
             self._graphs.make_room()
             try:
@@ -174,12 +182,15 @@ def _report(reason: str) -> None:
 
 
 @contextlib.contextmanager
-def replayed_steps(model: Any) -> Iterator[None]:
-    """Within this, and in this thread, the model's decoding steps replay graphs where they can."""
+def replayed_steps(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Within this, and in this thread, the model's decoding steps replay graphs where they can.
+
+    It gives the options to generate with.
+    """
     graphs = _graphs_of.setdefault(model, _Graphs())
     if not graphs.in_use.acquire(blocking=False):
         _report("another call is using its graphs")
-        yield
+        yield options
         return
     try:
         if capture.is_captured(next(model.parameters())):
@@ -189,10 +200,13 @@ def replayed_steps(model: Any) -> Iterator[None]:
             usable, reason = _Graphs(), why_not_on_cpu(model)
         if reason := reason or _why_not_capturable(model):
             _report(reason)
-            yield
+            yield options
         else:
-            with _forward_replaced(model, _Decoder(model, usable)):
-                yield
+            decoder = _Decoder(model, usable)
+            if usable is graphs:
+                options = with_lookahead(decoder.run_ahead, model, options)
+            with _forward_replaced(model, decoder):
+                yield options
     finally:
         graphs.in_use.release()
 

@@ -61,7 +61,7 @@ class StaticMirror:
         """Take over the contents of `source`, unless it is still as `lend` left it."""
         length = source.get_seq_length()
         self.position.fill_(length)
-        if self._is_lent_to(source):
+        if self.is_lent_to(source):
             return
         for layer, mirror in zip(source.layers, self.cache.layers, strict=True):
             for held, buffer in ((layer.keys, mirror.keys), (layer.values, mirror.values)):
@@ -90,7 +90,7 @@ class StaticMirror:
     def forget(self) -> None:
         self._lent = []
 
-    def _is_lent_to(self, cache: DynamicCache) -> bool:
+    def is_lent_to(self, cache: DynamicCache) -> bool:
         return bool(self._lent) and all(
             layer.keys is keys and layer.values is values
             for layer, (keys, values) in zip(cache.layers, self._lent, strict=True)
