@@ -1,7 +1,9 @@
 """Every GPU kernel compiles to the instructions it should, on a machine with no GPU too."""
 
+import os
 import re
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -82,7 +84,7 @@ CASES = [
     ("hopper.quantize_linear_small_m", fused(4), FP8_WGMMA),
     ("hopper.linear_small_m", product(1), FP8_WGMMA),
     ("hopper.linear_small_m", product(16, INT8, k=200, bias_dtype=BF16), INT8_WGMMA),
-    ("hopper.linear_small_m", product(64, n=28672, x_dtype=E5M2), r"wgmma\S+e5m2"),
+    ("hopper.linear_small_m", product(32, n=28672, x_dtype=E5M2), r"wgmma\S+e5m2"),
     ("hopper.linear_large_m", product(4096, bias_dtype=BF16), FP8_WGMMA),
     ("hopper.linear_large_m", product(4096, INT8, n=4100), INT8_WGMMA),
     ("hopper.linear_large_m", product(128, out_dtype=torch.float32, fast_accum=True), FP8_WGMMA),
@@ -136,10 +138,24 @@ def test_plain_triton_compiles_for_other_gpus(arch):
     [
         ("gpu.quantize", rows, range(1, 5000), 2),
         ("gpu.linear", product, range(1, 5000), 4),
-        ("hopper.linear_small_m", product, range(1, 65), 4),
-        ("hopper.linear_large_m", product, range(65, 5000), 6),
+        ("hopper.linear_small_m", product, range(1, 33), 3),
+        ("hopper.linear_large_m", product, range(33, 5000), 9),
     ],
 )
 def test_a_new_m_compiles_nothing_within_its_range(name, make, row_counts, most):
     kernel, problems = KERNELS[name], map(make, row_counts)
     assert len({kernel.program(each, kernel.default_config(each)) for each in problems}) <= most
+
+
+def test_the_disk_cache_key_does_not_depend_on_which_kernel_came_first():
+    program = (
+        "import sys; from riffle8.backends.gpu import linear, program, quantize;"
+        "functions = [linear._linear_kernel, quantize._quantize_kernel][:: int(sys.argv[1])];"
+        "print(sorted(map(program._hash_callees_first, functions)))"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    forward, backward = (
+        subprocess.check_output([sys.executable, "-c", program, order], env=environment)
+        for order in ("1", "-1")
+    )
+    assert forward == backward

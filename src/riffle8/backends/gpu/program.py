@@ -110,8 +110,18 @@ class Program:
             options |= {"launch_pdl": self.dependent_launch, "maxnreg": self.max_registers}
         else:
             target = GPUTarget("hip", hardware.arch, hardware.lanes)
+        _hash_callees_first(self.function)
         source = _source_class(self.function)(self.function, signature, values, hints)
         return triton.compile(source, target=target, options=options)
+
+
+def _hash_callees_first(function: Any) -> str:
+    """Triton's key for its disk cache otherwise depends on which kernels the process used before."""
+    for name in function.fn.__code__.co_names:
+        callee = function.fn.__globals__.get(name)
+        if isinstance(callee, triton.JITFunction) and callee.hash is None:
+            _hash_callees_first(callee)
+    return function.cache_key
 
 
 def _source_class(function: Any) -> Any:

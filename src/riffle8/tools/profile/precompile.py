@@ -40,9 +40,7 @@ class Precompiler:
         started: dict[Hashable, Future[str | None]] = {}
         for candidate, program in programs.items():
             if program not in started:
-                started[program] = self._pool.submit(
-                    _compile, candidate, program.function.cache_key
-                )
+                started[program] = self._pool.submit(_compile, candidate)
             self._jobs[candidate] = started[program]
 
     def wait_for(self, candidate: Candidate) -> str | None:
@@ -81,10 +79,8 @@ def _program(candidate: Candidate) -> Any:
         return None
 
 
-def _compile(candidate: Candidate, function_key: str) -> str | None:
+def _compile(candidate: Candidate) -> str | None:
     program = _program(candidate)
-    # Triton's key for a function depends on which of its helpers the process has hashed before.
-    program.function.hash = function_key
     try:
         program.compile(candidate.problem.hardware)
     except Exception as error:  # compilers fail in many ways
