@@ -281,6 +281,8 @@ def _fit(problem: LinearProblem, tile_m: int, tile_n: int) -> LinearConfig:
     tile_k = _longest_step(problem)
     if tile_m * tile_n > 64 * 64 or itemsize == 4:
         tile_k = min(tile_k, _PRECISE_STEP // itemsize)
+    if hardware.vendor == "amd" and hardware.lanes == 32:
+        tile_k = _SHORTEST_STEP  # RDNA holds whole rows in each lane; longer ones spill
     stage_bytes = (tile_m * itemsize + tile_n) * tile_k
     most_stages = 5 if hardware.vendor == "nvidia" else 2
     # Operands that are widened pass through shared memory once more.

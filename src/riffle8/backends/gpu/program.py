@@ -116,7 +116,7 @@ class Program:
 
 
 def _hash_callees_first(function: Any) -> str:
-    """Triton's key for its disk cache otherwise depends on which kernels the process used before."""
+    """Triton's disk cache key otherwise depends on which kernels the process used before."""
     for name in function.fn.__code__.co_names:
         callee = function.fn.__globals__.get(name)
         if isinstance(callee, triton.JITFunction) and callee.hash is None:

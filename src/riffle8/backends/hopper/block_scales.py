@@ -93,6 +93,24 @@ def read_scales(
     buffers: gl.tuple,
     turn: gl.tensor,
     step: gl.tensor,
+    LANE: gl.constexpr,
+    PARTS: gl.constexpr,
+    MMA: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """For each product of a step, in order."""
+    found = ()
+    for index in gl.static_range(C.config.depth):
+        for part in gl.static_range(PARTS):
+            found += (_read(buffers, turn, step, index, LANE + part * 128, MMA, C),)  # type: ignore[assignment]
+    return found
+
+
+@gluon.jit
+def _read(
+    buffers: gl.tuple,
+    turn: gl.tensor,
+    step: gl.tensor,
     INDEX: gl.constexpr,
     LANE: gl.constexpr,
     MMA: gl.constexpr,

@@ -6,6 +6,7 @@ from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import GroupedLinearProblem, LinearProblem
 
 _SHARED_BYTES = 224 * 1024  # the rest of an SM's is for barriers and the epilogue's terms
+_BATCH_CHUNKS = 4  # 16 bytes of each row's block scales
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,7 @@ class LargeMConfig:
     stages: int
     splits: int = 1  # of K, among programs
     band: int = 8
-    tma: bool = True
-    batch: int = 4
+    early: bool = False
 
     @property
     def consumers(self) -> int:
@@ -31,7 +31,7 @@ class LargeMConfig:
     @property
     def has_staging(self) -> bool:
         """Whether the output is worth a buffer from which TMA stores it."""
-        return self.tile_m >= 128 == self.tile_n and self.tma
+        return self.tile_m >= 128 == self.tile_n
 
     def boxes(self, problem: LinearProblem) -> tuple[int, int]:
         """The rows of x in one copy, and the copies for a tile. Two cover an x that is shorter."""
@@ -48,7 +48,7 @@ class LargeMConfig:
 
 def _filled(tile_m: int, tile_n: int, depth: int) -> LargeMConfig:
     config = LargeMConfig(tile_m, tile_n, depth, 0)
-    room = _SHARED_BYTES - config.consumers * 64 * min(tile_n, 128) * 2
+    room = _SHARED_BYTES - config.consumers * 64 * tile_n * 2
     return replace(config, stages=room // ((tile_m + tile_n) * 128 * depth))
 
 
@@ -60,27 +60,33 @@ _CHUNK_TIME = {
     _filled(64, 128, 2): 270,
     _filled(64, 64, 2): 180,
     _filled(64, 32, 4): 135,
+    _filled(128, 128, 2): 380,
     # SWEEP
-    _filled(128, 128, 2): 999,
-    _filled(64, 64, 4): 999,
-    _filled(128, 256, 1): 999,
-    replace(_filled(128, 256, 1), band=32): 999,
-    replace(_filled(256, 128, 1), band=16): 999,
-    replace(_filled(256, 128, 1), band=4): 999,
-    replace(_filled(256, 128, 1), tma=False): 999,
-    replace(_filled(256, 128, 1), batch=1): 999,
-    replace(_filled(128, 128, 2), band=32): 999,
-    replace(_filled(128, 128, 2), band=16): 999,
-    replace(_filled(128, 128, 1), band=32): 999,
-    replace(_filled(128, 128, 2), batch=8): 999,
-    replace(_filled(64, 64, 2), batch=8): 999,
-    replace(_filled(64, 32, 4), batch=16): 999,
+    **{
+        replace(_filled(*a), early=True): 999
+        for a in (
+            (256, 128, 1),
+            (128, 128, 1),
+            (128, 128, 2),
+            (128, 64, 2),
+            (64, 64, 2),
+            (64, 32, 4),
+        )
+    },
+    replace(_filled(256, 128, 1), band=2): 999,
+    replace(_filled(128, 128, 2), band=4): 999,
+    replace(_filled(128, 128, 2), band=2): 999,
 }
 
 
 def candidate_configs(problem: LinearProblem) -> list[LargeMConfig]:
     found = []
     for config in _CHUNK_TIME:
+        if (
+            config.tiles(problem) > 8 * problem.hardware.processors
+            and config.tile_n < 128 <= problem.m // 4
+        ):
+            continue
         if config.tile_m >= 2 * max(problem.m, 64) or not _has_registers(problem, config):
             continue
         for splits in (1, 2, 4, 8) if _CHUNK_TIME[config] < 999 else (1,):
@@ -128,16 +134,23 @@ def scale_batches(problem: LinearProblem, config: LargeMConfig) -> tuple[int, in
     """The steps in a batch of block scales, and how many batches the ring can hold at once."""
     if not problem.scales_vary_along_k:
         return 1, 0
-    batch, steps = max(config.batch // config.depth, 1), config.steps(problem)
-    starts = [step % steps % batch == 0 for step in range(steps + config.stages)]
-    return batch, 1 + max(sum(starts[step + 1 : step + config.stages]) for step in range(steps))
+    batch, steps = max(_BATCH_CHUNKS // config.depth, 1), config.steps(problem)
+    firsts = range(0, steps, batch)
+    # The turn with which each batch arrives, and the last in which it is read, over many tiles.
+    lives = [
+        (tile + max(first - config.early, 0), tile + min(first + batch, steps) - 1)
+        for tile in range(0, steps + 2 * config.stages + steps, steps)
+        for first in firsts
+    ]
+    return batch, max(
+        sum(last > arrives - config.stages for _, last in lives[: index + 1])
+        for index, (arrives, _) in enumerate(lives)
+    )
 
 
 def _has_registers(problem: LinearProblem, config: LargeMConfig) -> bool:
-    if config.tile_n == 256:
-        return problem.fast_accum
-    if config.batch != 4 and not problem.scales_vary_along_k:
-        return False
-    if (config.band != 8 or not config.tma) and problem.m < 1024:
+    if (config.early and not problem.scales_vary_along_k) or (
+        config.band != 8 and (problem.m < 1024 or problem.scales_vary_along_k)
+    ):
         return False
     return w_scales(problem, config) <= 64

@@ -322,7 +322,7 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
         Epilogue.of(problem),
         problem.is_integer,
         sums_by_chunk=problem.scales_vary_along_k or not (problem.is_integer or problem.fast_accum),
-        producer_registers=56 if config.parts == 1 else 40 if is_plain is False else 24,
+        producer_registers=56 if config.parts == 1 else 24 if is_plain else 40,
         store_width=0 if out_map else min(n.divisor, 16 // out_dtype.itemsize),
     )
     out = out_map.argument if out_map else pointer(out_dtype, aligned=True)
@@ -391,6 +391,6 @@ def _maps(
     )
     return (
         TileMap(problem.x_dtype, (m, row_bytes(k)), (config.boxes(problem)[0], 128)),
-        TileMap(problem.w_dtype, (w_rows, 128), (min(config.tile_n, 128), 128)),
+        TileMap(problem.w_dtype, (w_rows, 128), (config.tile_n, 128)),
         TileMap(out_dtype, (m, n), (64, config.tile_n)) if stores_by_tma else None,
     )

@@ -25,7 +25,7 @@ from riffle8.backends.gpu.epilogue import (
 )
 from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.tiles import scale_row
-from riffle8.backends.hopper.operands import Blocks, declines_weights
+from riffle8.backends.hopper.operands import Blocks, declines_weights, is_brief
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.formats import HALF_DTYPES
@@ -40,7 +40,6 @@ class WeightOnlyConfig:
     tile_m: int
     tile_n: int
     warps: int  # each takes one 128-long chunk of K at a step
-    ahead: int  # by how many steps L2 is asked for the weights before they are read
 
 
 @dataclass(frozen=True)
@@ -61,13 +60,12 @@ def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) ->
 
 
 @gluon.jit
-def _prefetch(w_rows: gl.tensor, first: gl.tensor, CHUNKS: gl.constexpr, C: gl.constexpr) -> None:
-    """Ask L2 for some chunks of weights. In each, a program's rows lie together."""
+def _prefetch(w_rows: gl.tensor, first: gl.tensor, C: gl.constexpr) -> None:
+    """Ask L2 for the weights of the step from this chunk on. In each, a tile's rows adjoin."""
     WARPS: gl.constexpr = C.config.warps
     thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    index = thread % 32 * WARPS + thread // 32  # a warp's threads would take turns
-    chunk = first + index
-    size = gl.where((index < CHUNKS) & (chunk < C.k_chunks), C.config.tile_n * 128, 0)
+    chunk = first + thread // 32
+    size = gl.where((thread % 32 == 0) & (chunk < C.k_chunks), C.config.tile_n * 128, 0)
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
         "=r,l,r",
@@ -101,8 +99,7 @@ def _linear_weight_only_kernel(
     first_column = gl.program_id(0) * TILE_N
     w_rows = w_ptr + (first_column // 128).to(gl.int64) * (C.k_chunks * _WEIGHT_TILE)
     w_rows += first_column % 128 * 128
-    if C.config.ahead > 0:
-        _prefetch(w_rows, 0, C.config.ahead * WARPS, C)
+    _prefetch(w_rows, 0, C)
     gdc_wait()
     gdc_launch_dependents()
 
@@ -129,8 +126,7 @@ def _linear_weight_only_kernel(
             cache_modifier=".cg",
         )
         x = gl.load(x_ptr + (x_row * C.k + k), (x_row < m) & (k < C.k), 0.0)
-        if C.config.ahead > 0:
-            _prefetch(w_rows, first + C.config.ahead * WARPS, WARPS, C)
+        _prefetch(w_rows, first + WARPS, C)
         if C.w_blocks.count == 1:
             sums = mma_v2(widen(w, None, x.dtype), x, sums)
         else:
@@ -156,13 +152,15 @@ class WeightOnlyLinear(TritonKernel[LinearProblem, WeightOnlyConfig, LinearLaunc
         return declines_weights(problem)
 
     def default_config(self, problem: LinearProblem) -> WeightOnlyConfig:
-        return WeightOnlyConfig(_tile_m(problem), 16, 4, 2)
+        if is_brief(problem):  # small programs leave room for the next kernel's to start
+            return WeightOnlyConfig(_tile_m(problem), 16, 4)
+        # Each program reads all of x, so more rows want a taller tile.
+        return WeightOnlyConfig(_tile_m(problem), 16 if problem.m <= 8 else 32, 8)
 
     def configs(self, problem: LinearProblem) -> Sequence[WeightOnlyConfig]:
         return [
-            WeightOnlyConfig(_tile_m(problem), tile_n, warps, ahead)
-            for tile_n, warps in ((16, 2), (16, 4), (16, 8), (32, 4), (32, 8))
-            for ahead in (0, 1, 2, 4)
+            WeightOnlyConfig(_tile_m(problem), tile_n, warps)
+            for tile_n, warps in ((16, 4), (16, 8), (32, 4), (32, 8))
         ]
 
     def program(self, problem: LinearProblem, config: WeightOnlyConfig) -> Program:

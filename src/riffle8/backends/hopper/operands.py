@@ -11,6 +11,8 @@ from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import LinearProblem
 
+_BRIEF_BYTES_PER_SM = 256 * 1024  # about 11 microseconds of reading
+
 
 @dataclass(frozen=True)
 class Blocks:
@@ -56,6 +58,11 @@ def declines_codes(problem: LinearProblem, experts: int = 1) -> str | None:
     if problem.may_overflow_int32 and not problem.scales_vary_along_k:
         return "sums of this length can overflow int32"
     return declines_weights(problem, experts)
+
+
+def is_brief(problem: LinearProblem) -> bool:
+    """Whether the weight is read so soon that starting and finishing count."""
+    return problem.n * problem.k <= _BRIEF_BYTES_PER_SM * problem.hardware.processors
 
 
 def row_bytes(k: int) -> int:

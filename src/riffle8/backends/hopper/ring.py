@@ -62,12 +62,7 @@ def fetch_weights(
         row = first_row + chunk * 128
         if CONFIG.splits * C.steps * CONFIG.depth > C.k_chunks:
             row = gl.where(chunk < C.k_chunks, row, _NOWHERE)
-        w = w_tiles.index(stage * CONFIG.depth + index)
-        if CONFIG.tile_n <= 128:
-            tma_load(w_map, [row, 0], filled.index(stage), w)
-        else:
-            tma_load(w_map, [row, 0], filled.index(stage), w.slice(0, 128))
-            tma_load(w_map, [row + C.k_chunks * 128, 0], filled.index(stage), w.slice(128, 128))
+        tma_load(w_map, [row, 0], filled.index(stage), w_tiles.index(stage * CONFIG.depth + index))
 
 
 @gluon.jit
@@ -91,7 +86,12 @@ def produce(
                 mbarrier.wait(emptied.index(stage), ((turn + step) // CONFIG.stages & 1) ^ 1)
                 fetch_weights(w_map, ring, place, n, step, stage, C)
             if C.scale_buffers > 0:  # before x, whose missing bytes hold the stage open
-                fetch_scales(scale_ptrs, buffers, filled.index(stage), place, m, n, turn, step, C)
+                arrival = filled.index(stage)
+                if CONFIG.early:
+                    for wanted in range(step + (step > 0), gl.minimum(step + 2, C.steps)):
+                        fetch_scales(scale_ptrs, buffers, arrival, place, m, n, turn, wanted, C)
+                else:
+                    fetch_scales(scale_ptrs, buffers, arrival, place, m, n, turn, step, C)
             for index in gl.static_range(CONFIG.depth):
                 k = ((place[4] * C.steps + step) * CONFIG.depth + index) * 128
                 x = x_tiles.index(stage * CONFIG.depth + index)
@@ -161,28 +161,27 @@ def sum_by_chunk(
     MMA: gl.constexpr = zeros.type.layout
     filled, emptied, buffers = ring[2], ring[3], ring[4]
     upper, lower = zeros.to(gl.float32), zeros.to(gl.float32)
+    if C.scale_buffers > 0 and CONFIG.early:
+        mbarrier.wait(filled.index(turn % CONFIG.stages), turn // CONFIG.stages & 1)
+    upcoming = read_scales(buffers, turn, 0, LANE, PARTS, MMA, C)
     for step in range(C.steps):
-        stage = (turn + step) % CONFIG.stages
+        stage, scales = (turn + step) % CONFIG.stages, upcoming
         mbarrier.wait(filled.index(stage), (turn + step) // CONFIG.stages & 1)
+        if not CONFIG.early:
+            scales = read_scales(buffers, turn, step, LANE, PARTS, MMA, C)
+        products = ()
+        for index in gl.static_range(CONFIG.depth):
+            products += (_multiply(ring, stage * CONFIG.depth + index, LANE, zeros, False),)  # type: ignore[assignment]
+        if CONFIG.early:
+            upcoming = read_scales(buffers, turn, step + 1, LANE, PARTS, MMA, C)
+
+        for index in gl.static_range(CONFIG.depth):
+            part = warpgroup_mma_wait(CONFIG.depth - 1 - index, (products[index],))
+            if index == CONFIG.depth - 1 and PARTS == 1:
+                mbarrier.arrive(emptied.index(stage))
+            upper = add_scaled(upper, part, scales[index])
         if PARTS == 2:  # the registers hold one product at a time
-            pending = _multiply(ring, stage, LANE, zeros, False)
-            scales = read_scales(buffers, turn, step, 0, LANE, MMA, C)
-            lower_scales = read_scales(buffers, turn, step, 0, LANE + 128, MMA, C)
-            part = warpgroup_mma_wait(0, (pending,))
-            upper = add_scaled(upper, part, scales)
             part = warpgroup_mma_wait(0, (_multiply(ring, stage, LANE + 128, part, False),))
             mbarrier.arrive(emptied.index(stage))
-            lower = add_scaled(lower, part, lower_scales)
-        else:
-            products, factors = (), ()
-            for index in gl.static_range(CONFIG.depth):
-                slot = stage * CONFIG.depth + index
-                products += (_multiply(ring, slot, LANE, zeros, False),)  # type: ignore[assignment]
-            for index in gl.static_range(CONFIG.depth):
-                factors += (read_scales(buffers, turn, step, index, LANE, MMA, C),)  # type: ignore[assignment]
-            for index in gl.static_range(CONFIG.depth):
-                part = warpgroup_mma_wait(CONFIG.depth - 1 - index, (products[index],))
-                if index == CONFIG.depth - 1:
-                    mbarrier.arrive(emptied.index(stage))
-                upper = add_scaled(upper, part, factors[index])
+            lower = add_scaled(lower, part, scales[1])
     return upper, lower

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from riffle8.backends.hopper.operands import is_brief
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
 
 # The shared memory that a program may take if this many are to fit on an SM.
 _SHARED_BYTES = {1: 223 * 1024, 2: 110 * 1024, 3: 72 * 1024}
-_BRIEF_BYTES_PER_SM = 256 * 1024  # about 11 microseconds of reading
 _MOST_COLUMNS = 64  # wider products take more time than the fold saves
 
 
@@ -42,10 +42,9 @@ class SmallMConfig:
 def default_config(problem: LinearProblem, *, resident: bool) -> SmallMConfig:
     """`resident` says that all of x is kept in shared memory, and not streamed beside w."""
     tile_m, processors = _tile_m(problem, resident), problem.hardware.processors
-    is_brief = problem.n * problem.k <= _BRIEF_BYTES_PER_SM * processors
-    if tile_m <= 8 and is_brief:
-        # Here starting and finishing count. Two programs on an SM hide each other's waits, and
-        # room for a third lets the next kernel fetch its weights meanwhile.
+    if tile_m <= 8 and is_brief(problem):
+        # Two programs on an SM hide each other's waits, and room for a third lets the next kernel
+        # fetch its weights meanwhile.
         one_tile_each = ceil_div(problem.n, 16) <= 2 * processors
         fold, fitting = (4, 3 if resident else 2) if one_tile_each else (4 if resident else 2, 2)
         return _filled(problem, SmallMConfig(tile_m, fold, 2, 0, 2), fitting, resident)
@@ -55,7 +54,7 @@ def default_config(problem: LinearProblem, *, resident: bool) -> SmallMConfig:
         return rounds * (64 // fold + tile_m / 2)  # x comes from L2, at half the cost
 
     fold = min(_folds(tile_m), key=bytes_for_an_sm)
-    depth = 4 if resident or (is_brief and tile_m <= 16) else 2
+    depth = 4 if resident or (is_brief(problem) and tile_m <= 16) else 2
     return _filled(problem, SmallMConfig(tile_m, fold, depth, 0), 1, resident)
 
 
