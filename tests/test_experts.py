@@ -49,6 +49,22 @@ def kernel_of(target, name):
     return f"{'gpu' if target.backend in ('gpu', 'hopper', 'cdna') else 'reference'}.{name}"
 
 
+@pytest.mark.parametrize(("experts", "top_k", "normalizes"), [(128, 8, True), (6, 5, False)])
+def test_routing_takes_the_largest_of_a_softmax(target, experts, top_k, normalizes):
+    scores = torch.randn(50, experts, device=target.device).bfloat16()
+    scores[1], scores[2, 3], scores[3, 1:] = 0.5, torch.nan, -torch.inf
+    options = top_k, normalizes, torch.float32
+    choice = expert_ops.plan_route(form_of(scores), *options, target.backend)
+    assert choice.kernel == kernel_of(target, "route")
+    weights, choices = expert_ops.route(scores, *options)
+    assert all(len(set(each) & set(range(experts))) == top_k for each in choices.tolist())
+    softmax = scores.double().softmax(-1)
+    # Among equal scores, any choice is right.
+    for expected in (softmax.topk(top_k).values, softmax.gather(1, choices)):
+        expected = expected / expected.sum(-1, keepdim=True) if normalizes else expected
+        torch.testing.assert_close(weights, expected.float(), rtol=1e-5, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("tokens", [1, 90, 1700])
 def test_sorting_is_stable_and_puts_unknown_experts_last(target, tokens):
     choices = torch.randint(-1, 12, (tokens, 3), device=target.device)

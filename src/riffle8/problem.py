@@ -266,6 +266,22 @@ class RotaryProblem:
 
 
 @dataclass(frozen=True)
+class RouteProblem:
+    """Each token's likeliest experts and their weights, from a softmax of its logits."""
+
+    hardware: Capabilities
+    tokens: int
+    experts: int
+    top_k: int
+    normalizes: bool  # the chosen weights then sum to 1
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"route {self.tokens} tokens to {self.top_k} of {self.experts} experts"
+
+
+@dataclass(frozen=True)
 class SortProblem:
     """Ordering the tokens' choices of experts by expert, so that each gets one run of rows."""
 
@@ -313,6 +329,7 @@ Problem = (
     | QuantizeLinearProblem
     | GroupedLinearProblem
     | RotaryProblem
+    | RouteProblem
     | SortProblem
     | ScatterQuantizeProblem
     | CombineProblem

@@ -118,6 +118,16 @@ class GroupedLinearLaunch(Protocol):
     def __call__(self, operands: LinearOperands, offsets: Tensor, /) -> None: ...  # [E] int32
 
 
+class RouteLaunch(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,  # [tokens, E], contiguous
+        weights: Tensor,  # [tokens, top_k]; written, largest first
+        choices: Tensor,  # int64, like weights; written
+        /,
+    ) -> None: ...
+
+
 class SortLaunch(Protocol):
     """A stable sort. Choices that name no expert go last, past every offset."""
 

@@ -1,4 +1,4 @@
-"""Moving tokens to their experts' rows, and back. Callers have checked the arguments."""
+"""Choosing each token's experts, moving it to their rows, and back. Nothing is checked here."""
 
 import functools
 
@@ -9,8 +9,15 @@ from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import Form, form_of, kernel_input
 from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
 from riffle8.ops.target import Target
-from riffle8.problem import CombineProblem, ScatterQuantizeProblem, SortProblem
+from riffle8.problem import CombineProblem, RouteProblem, ScatterQuantizeProblem, SortProblem
 from riffle8.tracing import is_traced
+
+
+def route(
+    logits: Tensor, top_k: int, normalizes: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """For logits `[T, E]`, the largest weights of each token's softmax, and their experts."""
+    return (_route_op if is_traced(logits) else _route)(logits, top_k, normalizes, dtype)
 
 
 def sort_choices(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -33,6 +40,36 @@ def scatter_quantize(x: Tensor, rows: Tensor, target: Target) -> tuple[Tensor, T
 def combine(y: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """Each token's weighted sum of its rows of y, in float32. No gradient is recorded."""
     return (_combine_op if is_traced(y) else _combine)(y, rows, weights)
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def plan_route(
+    logits: Form, top_k: int, normalizes: bool, weight_dtype: torch.dtype, backend: str | None
+) -> Choice:
+    (tokens, experts), dtype, device = logits
+    sizes = tokens, experts, top_k
+    problem = RouteProblem(capabilities_of(device), *sizes, normalizes, dtype, weight_dtype)
+    return choose(problem, device, backend)
+
+
+def _allocate_routes(
+    logits: Tensor, top_k: int, normalizes: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty((logits.shape[0], top_k), dtype=dtype)
+    return weights, torch.empty_like(weights, dtype=torch.int64)
+
+
+def _route(
+    logits: Tensor, top_k: int, normalizes: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    weights, choices = _allocate_routes(logits, top_k, normalizes, dtype)
+    choice = plan_route(form_of(logits), top_k, normalizes, dtype, first_backend.get())
+    choice.launch(logits.contiguous(), weights, choices)
+    return weights, choices
+
+
+_route_op = torch.library.custom_op("riffle8::route", _route, mutates_args=())
+_route_op.register_fake(_allocate_routes)
 
 
 @functools.lru_cache(PLAN_CACHE_SIZE)

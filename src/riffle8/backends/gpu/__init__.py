@@ -3,7 +3,12 @@
 from riffle8.backends.gpu.add_rmsnorm_quantize import TritonNormQuantize
 from riffle8.backends.gpu.compute_scale import TritonScale
 from riffle8.backends.gpu.dequantize import TritonDequantize
-from riffle8.backends.gpu.experts import TritonCombine, TritonScatterQuantize, TritonSort
+from riffle8.backends.gpu.experts import (
+    TritonCombine,
+    TritonRoute,
+    TritonScatterQuantize,
+    TritonSort,
+)
 from riffle8.backends.gpu.grouped_linear import TritonGroupedLinear
 from riffle8.backends.gpu.linear import TritonLinear
 from riffle8.backends.gpu.linear_split_k import TritonSplitLinear
@@ -23,6 +28,7 @@ KERNELS = (
     TritonSplitLinear(),
     TritonLinear(),
     TritonGroupedLinear(),
+    TritonRoute(),
     TritonSort(),
     TritonScatterQuantize(),
     TritonCombine(),

@@ -1,4 +1,4 @@
-"""Moving tokens to their experts' rows, and back, in one launch for each step."""
+"""Choosing each token's experts, moving it to their rows, and back: one launch for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,17 +12,89 @@ from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.quantize import warp_counts
 from riffle8.backends.gpu.tiles import await_inputs
-from riffle8.backends.kernel import CombineLaunch, ScatterQuantizeLaunch, SortLaunch
+from riffle8.backends.kernel import CombineLaunch, RouteLaunch, ScatterQuantizeLaunch, SortLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
-from riffle8.problem import CombineProblem, ScatterQuantizeProblem, SortProblem
+from riffle8.problem import CombineProblem, RouteProblem, ScatterQuantizeProblem, SortProblem
 
 _WIDEST_ROW = 16384  # that stays in registers
+_MOST_ROUTED, _MOST_CHOICES = 2048, 32
 
 
 @dataclass(frozen=True)
 class PassConfig:
     width: int  # elements that a program holds at once
     warps: int
+
+
+@dataclass(frozen=True)
+class _RouteConstants:
+    width: int
+    experts: int
+    top_k: int
+    slots: int
+    normalizes: bool
+    dependent_launch: bool
+
+
+@triton.jit
+def _route_kernel(
+    logits_ptr: tl.tensor,  # [tokens, experts]
+    weights_ptr: tl.tensor,  # [tokens, top_k]
+    choices_ptr: tl.tensor,  # [tokens, top_k] int64
+    C: tl.constexpr,
+) -> None:
+    await_inputs(C.dependent_launch)
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, C.width)
+    exists = expert < C.experts
+    logits = tl.load(logits_ptr + token * C.experts + expert, exists, float("-inf")).to(tl.float32)
+    terms = tl.exp(logits - tl.max(logits))
+    # Magnitudes order as their bits do, with NaN on top, so that it reaches the weights.
+    keys = tl.where(exists, terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    slot = tl.arange(0, C.slots)
+    weights, choices = tl.zeros([C.slots], tl.float32), tl.zeros([C.slots], tl.int32)
+    for place in tl.static_range(C.top_k):
+        largest = tl.max(keys)
+        choice = tl.min(tl.where(keys == largest, expert, C.width))  # of equals, the first
+        keys = tl.where(expert == choice, -1, keys)
+        weights = tl.where(slot == place, largest.to(tl.float32, bitcast=True), weights)
+        choices = tl.where(slot == place, choice, choices)
+    weights /= tl.sum(weights) if C.normalizes else tl.sum(terms)
+    tl.store(weights_ptr + token * C.top_k + slot, weights, slot < C.top_k)
+    tl.store(choices_ptr + token * C.top_k + slot, choices, slot < C.top_k)
+
+
+class TritonRoute(TritonKernel[RouteProblem, PassConfig, RouteLaunch]):
+    name = "gpu.route"
+    solves = RouteProblem
+
+    def declines(self, problem: RouteProblem) -> str | None:
+        if problem.experts > _MOST_ROUTED or problem.top_k > _MOST_CHOICES:
+            return f"chooses up to {_MOST_CHOICES} of up to {_MOST_ROUTED} experts"
+        return None
+
+    def default_config(self, problem: RouteProblem) -> PassConfig:
+        return PassConfig(next_power_of_two(problem.experts), 1)  # one warp needs no barrier
+
+    def program(self, problem: RouteProblem, config: PassConfig) -> Program:
+        early, top_k = problem.hardware.dependent_launch, problem.top_k
+        arguments = (pointer(problem.dtype), pointer(problem.weight_dtype), pointer(torch.int64))
+        constants = _RouteConstants(
+            config.width,
+            problem.experts,
+            top_k,
+            next_power_of_two(top_k),
+            problem.normalizes,
+            early,
+        )
+        return Program(_route_kernel, arguments, constants, config.warps, dependent_launch=early)
+
+    def bind(
+        self, problem: RouteProblem, config: PassConfig, launch: Callable[..., None]
+    ) -> RouteLaunch:
+        def run(*tensors: Tensor) -> None:
+            launch(problem.tokens, *map(address, tensors))
+
+        return run
 
 
 @dataclass(frozen=True)

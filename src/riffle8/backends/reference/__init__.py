@@ -3,6 +3,7 @@
 from riffle8.backends.reference.add_rmsnorm_quantize import ReferenceNormQuantize
 from riffle8.backends.reference.experts import (
     ReferenceCombine,
+    ReferenceRoute,
     ReferenceScatterQuantize,
     ReferenceSort,
 )
@@ -25,6 +26,7 @@ KERNELS = (
     ReferenceRotary(),
     ReferenceLinear(),
     ReferenceGroupedLinear(),
+    ReferenceRoute(),
     ReferenceSort(),
     ReferenceScatterQuantize(),
     ReferenceCombine(),

@@ -1,12 +1,23 @@
-"""Moving tokens to their experts' rows, and back."""
+"""Choosing each token's experts, moving it to their rows, and back."""
 
 import torch
 from torch import Tensor
 
-from riffle8.backends.kernel import CombineLaunch, ScatterQuantizeLaunch, SortLaunch, UntunedKernel
+from riffle8.backends.kernel import (
+    CombineLaunch,
+    RouteLaunch,
+    ScatterQuantizeLaunch,
+    SortLaunch,
+    UntunedKernel,
+)
 from riffle8.backends.reference.quantize import quantize
 from riffle8.blocks import block_grid
-from riffle8.problem import CombineProblem, ScatterQuantizeProblem, SortProblem
+from riffle8.problem import CombineProblem, RouteProblem, ScatterQuantizeProblem, SortProblem
+
+
+def route(logits: Tensor, top_k: int, normalizes: bool) -> tuple[Tensor, Tensor]:
+    weights, choices = logits.softmax(-1, dtype=torch.float32).topk(top_k)
+    return weights / weights.sum(-1, keepdim=True) if normalizes else weights, choices
 
 
 def scatter(x: Tensor, rows: Tensor) -> Tensor:
@@ -18,6 +29,22 @@ def combine(y: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """A gather and a sum. Adding into the tokens' rows would do so in no fixed order."""
     wide = torch.promote_types(y.dtype, torch.float32)
     return (y[rows] * weights.unsqueeze(-1).to(wide)).sum(1).to(y.dtype)
+
+
+class ReferenceRoute(UntunedKernel[RouteProblem, RouteLaunch]):
+    name = "reference.route"
+    solves = RouteProblem
+
+    def declines(self, problem: RouteProblem) -> str | None:
+        return None
+
+    def prepare(self, problem: RouteProblem, config: None, device: torch.device) -> RouteLaunch:
+        def run(logits: Tensor, weights: Tensor, choices: Tensor) -> None:
+            found = route(logits, problem.top_k, problem.normalizes)
+            weights.copy_(found[0])
+            choices.copy_(found[1])
+
+        return run
 
 
 class ReferenceSort(UntunedKernel[SortProblem, SortLaunch]):
