@@ -51,7 +51,7 @@ class IntegerProduct : public Product {
                                    : kVectorBytes == 16 ? 4
                                    : kIsWide            ? 3
                                                         : 5;
-  static constexpr int64_t kBlockBytes = 512 << 10;  // of x, which stays in L2 beside a panel
+  static constexpr int64_t kBlockBytes = 256 << 10;  // of x, which stays in L2 beside a panel
 
   struct Spill {
     uint32_t codes;
@@ -222,6 +222,7 @@ class IntegerProduct : public Product {
       }
       const int64_t steps = min(segment_steps_, steps_ - segment * segment_steps_);
       const uint8_t* const end_w = w + steps * kStepBytes;
+#pragma GCC unroll 2
       do {
         UNROLL for (int i = 0; i < V * kVectorBytes; i += kCacheLine) prefetch_weights(wanted + i);
         add_step(sums, x, w);
