@@ -12,6 +12,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from riffle8.nn.fusion.merge import merge
 from riffle8.nn.fusion.recognize import AttentionForm, MlpForm, is_silu
 from riffle8.nn.linear import Linear
+from riffle8.nn.parallel.layers import RowParallel
+from riffle8.nn.parallel.ranks import Ranks
 from riffle8.ops.linear import linear
 from riffle8.ops.rotary import rotary
 from riffle8.ops.silu_mul_quantize import silu_mul_quantize
@@ -29,13 +31,16 @@ class Operand(NamedTuple):
 
 
 class Projection:
-    def __init__(self, weight: Storage, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+    def __init__(self, weight: Storage, bias: Tensor | None, ranks: Ranks | None = None) -> None:
+        self._weight, self._bias, self._ranks = weight, bias, ranks
         self.target = Target.input_of(weight)  # None if it takes only floats
 
     @staticmethod
     def of(layer: Linear) -> "Projection":
-        return Projection(storage_of(layer.weight), layer.bias)  # type: ignore[arg-type]
+        weight = storage_of(layer.weight)  # type: ignore[arg-type]
+        if isinstance(layer, RowParallel):
+            return Projection(weight, layer.own_bias, layer.ranks)
+        return Projection(weight, layer.bias)
 
     def __call__(self, x: Operand, dtype: torch.dtype) -> Tensor:
         scale, block = x.scale, None
@@ -43,7 +48,8 @@ class Projection:
             scale = scale.view(-1, scale.shape[-1])
             k, extents = self._weight.shape[1], self.target.block
             block = (x.values.numel() // k, k) if isinstance(extents, str) else (1, extents[-1])
-        return linear(x.values, scale, block, self._weight, self._bias, dtype, False)
+        y = linear(x.values, scale, block, self._weight, self._bias, dtype, False)
+        return y if self._ranks is None else self._ranks.sum(y)
 
 
 class FusedMlp:

@@ -29,6 +29,7 @@ from riffle8.nn.fusion.probe import (
     run,
 )
 from riffle8.nn.linear import Linear
+from riffle8.nn.parallel.layers import is_row_parallel
 from riffle8.ops.add_rmsnorm_quantize import Norm
 from riffle8.tensor import PackedTensor
 
@@ -267,7 +268,7 @@ def _projection(parent: nn.Module, name: str) -> Linear:
     layer = parent._modules.get(name)
     require(layer is not None, f"it has no {name}")
     if (
-        type(layer) is not Linear
+        not (type(layer) is Linear or is_row_parallel(layer, Linear))
         or type(layer.weight) is not PackedTensor
         or layer.weight.scale is None
     ):
