@@ -5,13 +5,15 @@ graph capture.
 """
 
 import functools
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from riffle8.nn.parallel.ranks import Ranks
+
+LayerT = TypeVar("LayerT", bound=nn.Module)
 
 
 class Exchanging(nn.Module):
@@ -79,7 +81,7 @@ def _mixed(kind: type[Exchanging], own_class: type[nn.Module]) -> type[nn.Module
     return type(f"{kind.__name__}{own_class.__name__}", (kind, own_class), {"__module__": __name__})
 
 
-def is_row_parallel(layer: nn.Module, own_class: type[nn.Module]) -> bool:
+def is_row_parallel(layer: object, own_class: type[LayerT]) -> TypeGuard[LayerT]:
     return type(layer).__bases__ == (RowParallel, own_class)
 
 
