@@ -16,12 +16,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("schemes", nargs="*", default=list(SCHEMES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--reference", choices=["bfloat16", "float32"], default="bfloat16")
     options = parser.parse_args()
     name = options.model
     windows = token_windows(name, default_text(), max_tokens=8192)
     prose = read_text(Path(__file__).with_name("prose.txt"))
     samples = token_windows(name, prose, CALIBRATION_TOKENS)
-    original = r8.load(name, skip=["*"])
+    original = r8.load(name, skip=["*"], dtype=getattr(torch, options.reference))
     with torch.no_grad():
         expected = [next_token_logits(original, window) for window in windows]
 
@@ -39,7 +40,8 @@ def main() -> None:
         if SCHEMES[label].inputs is not None:
             model = r8.load(name, skip=["*"])
             report(label, "yes", r8.quantize_model(model, label, calibration=samples))
-    report("float32", "", r8.load(name, skip=["*"], dtype=torch.float32))
+    other = "float32" if options.reference == "bfloat16" else "bfloat16"
+    report(other, "", r8.load(name, skip=["*"], dtype=getattr(torch, other)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import itertools
 import os
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from riffle8.backends.cpu import core
 from riffle8.nn.scheme import resolve_scheme
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 32, 24, 512
+BASELINE = "transformers, bf16"
+PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 32, 64, 512
 
 
 class Clock:
@@ -48,35 +50,49 @@ def prefill_seconds(model: Any, tokens: Tensor) -> float:
     return time.perf_counter() - start
 
 
+def report(
+    title: str, seconds: dict[str, list[float]], summary: Callable[[list[float]], float]
+) -> None:
+    if not seconds[BASELINE]:
+        return
+    print(title)
+    for name, each in seconds.items():
+        ratio = summary(seconds[BASELINE]) / summary(each)
+        print(f"  {name:<26}{1 / summary(each):7.1f} tokens/s {ratio:6.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["decode", "prefill"])
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
     baseline = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     with_head = dataclasses.replace(resolve_scheme("auto", baseline.device), head=True)
     contenders = {
-        "transformers, bf16": (baseline, type(baseline).generate),
+        BASELINE: (baseline, type(baseline).generate),
         "riffle8": (r8.load(MODEL, device="cpu"), r8.generate),
         "riffle8, 8-bit head": (r8.load(MODEL, with_head, device="cpu"), r8.generate),
     }
     tokens = torch.randint(100, baseline.config.vocab_size, (1, PREFILL_TOKENS))
     steps: dict[str, list[float]] = {name: [] for name in contenders}
+    answers: dict[str, list[float]] = {name: [] for name in contenders}
     prefills: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(options.rounds):
         for name, (model, generate) in contenders.items():
-            steps[name] += step_seconds(model, generate, tokens[:, :PROMPT_TOKENS])
-            prefills[name].append(prefill_seconds(model, tokens))
+            if options.only != "prefill":
+                seconds = step_seconds(model, generate, tokens[:, :PROMPT_TOKENS])
+                steps[name] += seconds
+                answers[name].append(sum(seconds) / len(seconds))
+            if options.only != "decode":
+                prefills[name].append(prefill_seconds(model, tokens) / PREFILL_TOKENS)
 
     print(f"torch {torch.__version__}, core {core.active()}, {options.threads} threads")
-    decode = {name: 1 / statistics.median(each) for name, each in steps.items()}
-    prefill = {name: PREFILL_TOKENS / min(each) for name, each in prefills.items()}
-    for title, rates in (("decode, median step", decode), ("prefill, best round", prefill)):
-        print(title)
-        for name, rate in rates.items():
-            print(f"  {name:<22}{rate:7.1f} tokens/s {rate / rates['transformers, bf16']:6.2f}x")
+    report("decode, median step", steps, statistics.median)
+    report(f"decode of {NEW_TOKENS} tokens with the capture, best round", answers, min)
+    report("prefill, best round", prefills, min)
     print(f"load average {os.getloadavg()[0]:.1f}")
 
 

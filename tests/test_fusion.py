@@ -11,6 +11,7 @@ import transformers
 from support import assert_same_packed, relative_error, tiny_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import riffle8 as r8
 from riffle8.nn.fusion import fuse_model
@@ -335,6 +336,20 @@ def test_gradients_reach_a_learned_cache():
         model.requires_grad_(False)(TOKENS, **{name: cache}).logits.square().mean().backward()
         gradients.append(learned.grad)
     torch.testing.assert_close(*gradients)
+
+
+def test_a_change_of_attention_takes_effect():
+    fused, calls = pair()[0], []
+
+    def counting(*args, **kwargs):
+        calls.append(1)
+        return sdpa_attention_forward(*args, **kwargs)
+
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, counting=counting):
+        logits(fused)
+        fused.set_attn_implementation("counting")
+        assert launches(fused) == ALL
+    assert len(calls) == 4
 
 
 def test_a_layer_is_probed_once_when_it_is_fused():

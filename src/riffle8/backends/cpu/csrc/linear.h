@@ -13,7 +13,7 @@ constexpr int kPanel = 32;  // layouts.CPU
 constexpr int kStep = 4;
 constexpr int kStepBytes = kPanel * kStep;
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kPrefetchBytes = 4096;  // the hardware's own prefetcher stops at each page's end
+constexpr int kPrefetchBytes = 2048;  // the hardware's own prefetcher stops at each page's end
 constexpr int64_t kProductsWorthWaking = 1 << 16;
 
 struct Operands {
