@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct on a CPU: decoding and a 512-token prefill, beside transformers in bf16."""
 
 import argparse
+import copy
 import dataclasses
 import itertools
 import os
@@ -11,13 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
 from riffle8.nn.scheme import resolve_scheme
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPE = LlamaConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    tie_word_embeddings=True,
+)
 BASELINE = "transformers, bf16"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 32, 64, 512
 
@@ -66,15 +76,19 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["decode", "prefill"])
+    parser.add_argument("--random", action="store_true", help="random weights: no download")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
-    baseline = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    if options.random:
+        baseline = AutoModelForCausalLM.from_config(SHAPE, dtype=torch.bfloat16).eval()
+    else:
+        baseline = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     with_head = dataclasses.replace(resolve_scheme("auto", baseline.device), head=True)
     contenders = {
         BASELINE: (baseline, type(baseline).generate),
-        "riffle8": (r8.load(MODEL, device="cpu"), r8.generate),
-        "riffle8, 8-bit head": (r8.load(MODEL, with_head, device="cpu"), r8.generate),
+        "riffle8": (r8.quantize_model(copy.deepcopy(baseline)), r8.generate),
+        "riffle8, 8-bit head": (r8.quantize_model(copy.deepcopy(baseline), with_head), r8.generate),
     }
     tokens = torch.randint(100, baseline.config.vocab_size, (1, PREFILL_TOKENS))
     steps: dict[str, list[float]] = {name: [] for name in contenders}
