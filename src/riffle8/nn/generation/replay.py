@@ -9,21 +9,24 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from riffle8.nn.fusion.recognize import CACHE_NAMES
 from riffle8.nn.generation import capture
+from riffle8.nn.generation.cpu_graph import why_not_on_cpu
 from riffle8.nn.generation.fingerprint import fingerprint, hooked_module
+from riffle8.nn.generation.lookahead import with_lookahead
 from riffle8.nn.generation.static_cache import why_not_static
 from riffle8.nn.generation.step_graph import StepGraph, capacity_for
 from riffle8.tensor import PackedTensor
 
 logger = logging.getLogger("riffle8")
 
-_CACHE_NAMES = ("cache", "past_key_values")  # transformers is moving from the second to the first
 _SPARE_TOKENS = 8192  # how much cache the graphs that are not in use may hold between them
 
 
@@ -60,8 +63,9 @@ _graphs_of: weakref.WeakKeyDictionary[Any, _Graphs] = weakref.WeakKeyDictionary(
 class _Decoder:
     """Answers the forward calls of one call of `generate`."""
 
-    def __init__(self, forward: Callable, graphs: _Graphs) -> None:
-        self._forward, self._graphs = forward, graphs
+    def __init__(self, model: Any, graphs: _Graphs) -> None:
+        self._model, self._forward, self._graphs = model, model.forward, graphs
+        self._hooks_made = RemovableHandle.next_id
         self._thread = threading.get_ident()
         self._cache: Any = None
         self._graph: StepGraph | None = None
@@ -74,17 +78,26 @@ class _Decoder:
                 return graph(inputs)
         return self._forward(*args, **inputs)
 
+    def run_ahead(self, token: Tensor, context: int) -> None:
+        if self._graph is not None and not self._declined:
+            self._graph.run_ahead(token, context)
+
     def finish(self) -> None:
         """Separate the cache from the graph's memory, if anyone still holds that cache."""
         if self._graph is None:
             return
+        self._graph.drop_guess()
         survivor, self._cache = weakref.ref(self._cache), None
         if (cache := survivor()) is not None:
             self._graph.mirror.release(cache)
         self._graph.mirror.forget()
 
     def _graph_for(self, inputs: dict[str, Any]) -> StepGraph | None:
-        name = next((each for each in _CACHE_NAMES if inputs.get(each) is not None), None)
+        if self._hooks_made != RemovableHandle.next_id:  # by a logits processor, say
+            self._hooks_made = RemovableHandle.next_id
+            if hooked := hooked_module(self._model):
+                return self._decline(f"{hooked} has a hook")
+        name = next((each for each in CACHE_NAMES if inputs.get(each) is not None), None)
         if name is None:
             return self._decline("it uses no cache")
         cache, token = inputs[name], inputs.get("input_ids")
@@ -108,6 +121,8 @@ class _Decoder:
             *(_mark(*each, name) for each in inputs.items()),
         )
         graph = self._graphs.by_key.pop(key, None)
+        if self._graph is not None and self._graph is not graph:
+            self._graph.drop_guess()
         if graph is None:
             self._graphs.make_room()
             try:
@@ -167,24 +182,31 @@ def _report(reason: str) -> None:
 
 
 @contextlib.contextmanager
-def replayed_steps(model: Any) -> Iterator[None]:
-    """Within this, and in this thread, the model's decoding steps replay graphs where they can."""
-    if not capture.is_captured(next(model.parameters())):
-        yield
-        return
+def replayed_steps(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Within this, and in this thread, the model's decoding steps replay graphs where they can.
+
+    It gives the options to generate with.
+    """
     graphs = _graphs_of.setdefault(model, _Graphs())
     if not graphs.in_use.acquire(blocking=False):
         _report("another call is using its graphs")
-        yield
+        yield options
         return
     try:
-        graphs.refresh(model)
-        if reason := graphs.failure or _why_not_capturable(model):
+        if capture.is_captured(next(model.parameters())):
+            graphs.refresh(model)
+            usable, reason = graphs, graphs.failure
+        else:  # a CPU's graphs hold the weights, so they end with the call
+            usable, reason = _Graphs(), why_not_on_cpu(model)
+        if reason := reason or _why_not_capturable(model):
             _report(reason)
-            yield
+            yield options
         else:
-            with _forward_replaced(model, _Decoder(model.forward, graphs)):
-                yield
+            decoder = _Decoder(model, usable)
+            if usable is graphs:
+                options = with_lookahead(decoder.run_ahead, model, options)
+            with _forward_replaced(model, decoder):
+                yield options
     finally:
         graphs.in_use.release()
 
