@@ -151,7 +151,8 @@ def test_the_disk_cache_key_does_not_depend_on_which_kernel_came_first():
     program = (
         "import sys; from riffle8.backends.gpu import linear, program, quantize;"
         "functions = [linear._linear_kernel, quantize._quantize_kernel][:: int(sys.argv[1])];"
-        "print(sorted(map(program._hash_callees_first, functions)))"
+        "programs = {program.Program(each, (), None, 4) for each in functions};"
+        "print(sorted(each.function.cache_key for each in programs))"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     forward, backward = (

@@ -91,6 +91,9 @@ class Program:
     dependent_launch: bool = False
     max_registers: int | None = None
 
+    def __post_init__(self) -> None:
+        _hash_callees_first(self.function)
+
     def compile(self, hardware: Capabilities) -> CompiledKernel:
         *names, constants_name = self.function.arg_names
         signature = dict.fromkeys(self.function.arg_names, "constexpr")
@@ -110,18 +113,19 @@ class Program:
             options |= {"launch_pdl": self.dependent_launch, "maxnreg": self.max_registers}
         else:
             target = GPUTarget("hip", hardware.arch, hardware.lanes)
-        _hash_callees_first(self.function)
         source = _source_class(self.function)(self.function, signature, values, hints)
         return triton.compile(source, target=target, options=options)
 
 
-def _hash_callees_first(function: Any) -> str:
+def _hash_callees_first(function: Any) -> None:
     """Triton's disk cache key otherwise depends on which kernels the process used before."""
+    if function.hash is not None:
+        return
     for name in function.fn.__code__.co_names:
         callee = function.fn.__globals__.get(name)
-        if isinstance(callee, triton.JITFunction) and callee.hash is None:
+        if isinstance(callee, triton.JITFunction):
             _hash_callees_first(callee)
-    return function.cache_key
+    hash(function)
 
 
 def _source_class(function: Any) -> Any:

@@ -1,17 +1,17 @@
 """Scales that vary along K, on their way through shared memory beside the tiles.
 
-A consumer that read them from memory would wait for longer than a product takes. The producer
-copies a batch of several steps' scales at once, since those of one row lie together, and counts the
-copy towards the first of these steps' stages.
+A consumer that read them from memory would wait for longer than a product takes, and the producer
+would be late with its tiles. So a warp of their own copies them, in batches of several steps, since
+those of one row lie together. A batch counts towards the stage of its first step.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from riffle8.backends.gpu.tiles import scale_row
-from riffle8.backends.hopper.compat import copy_to_shared
-from riffle8.backends.hopper.schedule import rows_of
+from riffle8.backends.hopper.compat import barrier, copy_to_shared
+from riffle8.backends.hopper.schedule import count_tiles, locate, rows_of
 
 _MATRIX = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -43,35 +43,52 @@ def expert_scales(
 
 
 @gluon.jit
-def fetch_scales(
+def produce_scales(scale_ptrs: gl.tuple, ring: gl.tuple, sizes: gl.tuple, C: gl.constexpr) -> None:
+    STAGES: gl.constexpr = C.config.stages
+    if C.scale_buffers > 0:
+        _, _, filled, emptied, buffers = ring
+        turn = 0
+        for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
+            place = locate(tile, sizes, C)
+            for step in range(C.steps):
+                stage = (turn + step) % STAGES
+                if step % C.batch_steps == 0:
+                    _fetch_batch(scale_ptrs, buffers, place, sizes, _buffer(turn, step, C), step, C)
+                mbarrier.wait(emptied.index(stage), ((turn + step) // STAGES & 1) ^ 1)
+                if step % C.batch_steps == 0:
+                    async_copy.mbarrier_arrive(filled.index(stage), increment_count=True)
+                    barrier()
+                mbarrier.arrive(filled.index(stage))
+            turn += C.steps
+
+
+@gluon.jit
+def _fetch_batch(
     scale_ptrs: gl.tuple,
     buffers: gl.tuple,
-    arrival: gl.shared_memory_descriptor,
     place: gl.tuple,
-    m: gl.tensor,
-    n: gl.tensor,
-    turn: gl.tensor,
+    sizes: gl.tuple,
+    index: gl.tensor,
     step: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     CHUNKS: gl.constexpr = C.batch_steps * C.config.depth
+    RUNS: gl.constexpr = C.config.tile_m // 64
     COPY: gl.constexpr = gl.BlockedLayout([1, 1], [CHUNKS, 32 // CHUNKS], [1, 1], [0, 1])
-    if step % C.batch_steps == 0:
-        _, _, first_column, expert, split = place
-        index = _buffer(turn, step, C)
-        chunk = (split * C.steps + step) * C.config.depth
-        chunk += gl.arange(0, CHUNKS, gl.SliceLayout(1, COPY))[:, None]
-        if C.x_blocks.count > 1:
-            # Unrolled, this would keep more addresses than the producer has registers.
-            for run in range(gl.minimum(C.config.tile_m // 64, gl.cdiv(2 * m, 64))):
-                lane = run * 64 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :]
-                buffer = buffers[0].index(index * (C.config.tile_m // 64) + run)
-                _copy(buffer, scale_ptrs[0], rows_of(place, lane, m, C)[0], m, chunk, C.x_blocks)
-        if C.w_blocks.count > 1:
-            column = first_column + gl.arange(0, C.w_scales, gl.SliceLayout(0, COPY))[None, :]
-            scales = expert_scales(scale_ptrs[1], expert, n, C)
-            _copy(buffers[1].index(index), scales, column, n, chunk, C.w_blocks)
-        async_copy.mbarrier_arrive(arrival, increment_count=True)
+    m, n = sizes[0], sizes[1]
+    _, _, first_column, expert, split = place
+    chunk = (split * C.steps + step) * C.config.depth
+    chunk += gl.arange(0, CHUNKS, gl.SliceLayout(1, COPY))[:, None]
+    if C.w_blocks.count > 1:
+        column = first_column + gl.arange(0, C.w_scales, gl.SliceLayout(0, COPY))[None, :]
+        scales = expert_scales(scale_ptrs[1], expert, n, C)
+        _copy(buffers[1].index(index), scales, column, n, chunk, C.w_blocks)
+    if C.x_blocks.count > 1:
+        # Unrolled, this would keep more addresses than the warp has registers.
+        for run in range(gl.minimum(RUNS, gl.cdiv(2 * m, 64))):
+            lane = run * 64 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :]
+            row = rows_of(place, lane, m, C)[0]
+            _copy(buffers[0].index(index * RUNS + run), scale_ptrs[0], row, m, chunk, C.x_blocks)
 
 
 @gluon.jit

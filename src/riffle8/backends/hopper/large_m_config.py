@@ -1,12 +1,15 @@
 """How the large-M kernel is tiled, and which tiling suits a problem."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import GroupedLinearProblem, LinearProblem
 
 _SHARED_BYTES = 224 * 1024  # the rest of an SM's is for barriers and the epilogue's terms
 _BATCH_CHUNKS = 4  # 16 bytes of each row's block scales
+_FEWEST_SPLIT_CHUNKS = 8
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,6 @@ class LargeMConfig:
     stages: int
     splits: int = 1  # of K, among programs
     band: int = 8
-    early: bool = False
 
     @property
     def consumers(self) -> int:
@@ -27,11 +29,6 @@ class LargeMConfig:
     def parts(self) -> int:
         """A consumer's runs of 64 rows."""
         return self.tile_m // 64 // self.consumers
-
-    @property
-    def has_staging(self) -> bool:
-        """Whether the output is worth a buffer from which TMA stores it."""
-        return self.tile_m >= 128 == self.tile_n
 
     def boxes(self, problem: LinearProblem) -> tuple[int, int]:
         """The rows of x in one copy, and the copies for a tile. Two cover an x that is shorter."""
@@ -47,67 +44,62 @@ class LargeMConfig:
 
 
 def _filled(tile_m: int, tile_n: int, depth: int) -> LargeMConfig:
-    config = LargeMConfig(tile_m, tile_n, depth, 0)
-    room = _SHARED_BYTES - config.consumers * 64 * tile_n * 2
-    return replace(config, stages=room // ((tile_m + tile_n) * 128 * depth))
+    """With as many stages as fit beside the buffer through which the output goes."""
+    room = _SHARED_BYTES - min(tile_m, 128) * tile_n * 2
+    return LargeMConfig(tile_m, tile_n, depth, room // ((tile_m + tile_n) * 128 * depth))
 
 
-# Each with the nanoseconds that an H100 takes for 128 of K.
-_CHUNK_TIME = {
-    _filled(256, 128, 1): 790,
-    _filled(128, 128, 1): 413,
-    _filled(128, 64, 2): 270,
-    _filled(64, 128, 2): 270,
-    _filled(64, 64, 2): 180,
-    _filled(64, 32, 4): 135,
-    _filled(128, 128, 2): 380,
-    # SWEEP
-    **{
-        replace(_filled(*a), early=True): 999
-        for a in (
-            (256, 128, 1),
-            (128, 128, 1),
-            (128, 128, 2),
-            (128, 64, 2),
-            (64, 64, 2),
-            (64, 32, 4),
-        )
-    },
-    replace(_filled(256, 128, 1), band=2): 999,
-    replace(_filled(128, 128, 2), band=4): 999,
-    replace(_filled(128, 128, 2), band=2): 999,
+class _Times(NamedTuple):
+    """Nanoseconds on an H100."""
+
+    by_chunk: int  # for 128 of K that is summed apart
+    with_blocks: int
+    in_place: int
+    per_tile: int
+
+
+_TIMES = {
+    _filled(256, 128, 1): _Times(705, 780, 670, 1500),
+    _filled(128, 128, 2): _Times(365, 430, 380, 700),
+    _filled(128, 128, 1): _Times(380, 410, 345, 700),
+    _filled(128, 64, 2): _Times(240, 270, 240, 400),
+    _filled(64, 128, 2): _Times(270, 280, 270, 400),
+    _filled(64, 64, 2): _Times(165, 180, 165, 250),
+    _filled(64, 32, 4): _Times(118, 130, 118, 200),
 }
 
 
 def candidate_configs(problem: LinearProblem) -> list[LargeMConfig]:
     found = []
-    for config in _CHUNK_TIME:
+    for config in _tilings(problem):
+        found.append(config)
         if (
-            config.tiles(problem) > 8 * problem.hardware.processors
-            and config.tile_n < 128 <= problem.m // 4
+            problem.m >= 1024
+            and config.tile_n == 128 <= config.tile_m
+            and problem.k in (4096, 14336)
+            and not problem.scales_vary_along_k
         ):
-            continue
-        if config.tile_m >= 2 * max(problem.m, 64) or not _has_registers(problem, config):
-            continue
-        for splits in (1, 2, 4, 8) if _CHUNK_TIME[config] < 999 else (1,):
-            split = replace(config, splits=splits)
+            found.append(replace(config, band=2))
+        for split in (replace(config, splits=splits) for splits in (2, 4, 8)):
             fits_one_wave = split.tiles(problem) <= problem.hardware.processors
-            if splits == 1 or (fits_one_wave and split.steps(problem) * config.depth >= 8):
+            is_worth_it = (
+                2 * split.tiles(problem) > problem.hardware.processors or split.splits == 8
+            )
+            if (
+                fits_one_wave
+                and is_worth_it
+                and split.steps(problem) * split.depth >= _FEWEST_SPLIT_CHUNKS
+            ):
                 found.append(split)
     return found
 
 
 def default_config(problem: LinearProblem) -> LargeMConfig:
-    def time(config: LargeMConfig) -> float:
-        waves = ceil_div(config.tiles(problem), problem.hardware.processors)
-        chunks = config.steps(problem) * config.depth
-        return waves * chunks * _CHUNK_TIME[replace(config, splits=1)] + 12000 * (config.splits > 1)
-
-    return min(candidate_configs(problem), key=time)
+    return min(candidate_configs(problem), key=lambda each: _time(problem, each))
 
 
 def grouped_configs(problem: GroupedLinearProblem) -> list[LargeMConfig]:
-    return [each for each in _CHUNK_TIME if _has_registers(problem.linear, each)]
+    return _tilings(problem.linear)
 
 
 def grouped_default(problem: GroupedLinearProblem) -> LargeMConfig:
@@ -117,9 +109,10 @@ def grouped_default(problem: GroupedLinearProblem) -> LargeMConfig:
     rows = product.m / groups
 
     def time(config: LargeMConfig) -> float:
-        row_tiles = groups * max(rows / config.tile_m + 0.5, 1)
-        waves = -(-row_tiles * ceil_div(product.n, config.tile_n) // product.hardware.processors)
-        return waves * (config.steps(product) * config.depth * _CHUNK_TIME[config] + 600)
+        # A group's last tile is half empty on average, and a tile of two parts can skip one.
+        row_tiles = groups * max(rows / config.tile_m + 0.5 / config.parts, 1)
+        tiles = row_tiles * ceil_div(product.n, config.tile_n)
+        return _compute_time(product, config, math.ceil(tiles))
 
     return min(grouped_configs(problem), key=time)
 
@@ -131,26 +124,38 @@ def w_scales(problem: LinearProblem, config: LargeMConfig) -> int:
 
 
 def scale_batches(problem: LinearProblem, config: LargeMConfig) -> tuple[int, int]:
-    """The steps in a batch of block scales, and how many batches the ring can hold at once."""
+    """The steps in a batch of block scales, and how many batches are in use at once."""
     if not problem.scales_vary_along_k:
         return 1, 0
     batch, steps = max(_BATCH_CHUNKS // config.depth, 1), config.steps(problem)
-    firsts = range(0, steps, batch)
-    # The turn with which each batch arrives, and the last in which it is read, over many tiles.
-    lives = [
-        (tile + max(first - config.early, 0), tile + min(first + batch, steps) - 1)
-        for tile in range(0, steps + 2 * config.stages + steps, steps)
-        for first in firsts
+    # A batch is copied once the step before its own has a free stage. In use then are it, the
+    # batch of the ring's oldest step, and those that the later steps begin.
+    begins = [step % steps % batch == 0 for step in range(steps + config.stages)]
+    return batch, 2 + max(sum(begins[step + 1 : step + config.stages]) for step in range(steps))
+
+
+def _tilings(problem: LinearProblem) -> list[LargeMConfig]:
+    # A thread holds the block scales of all its columns, which only narrow tiles have room for.
+    return [
+        config
+        for config in _TIMES
+        if config.tile_m < 2 * max(problem.m, 64) and w_scales(problem, config) <= 64
     ]
-    return batch, max(
-        sum(last > arrives - config.stages for _, last in lives[: index + 1])
-        for index, (arrives, _) in enumerate(lives)
-    )
 
 
-def _has_registers(problem: LinearProblem, config: LargeMConfig) -> bool:
-    if (config.early and not problem.scales_vary_along_k) or (
-        config.band != 8 and (problem.m < 1024 or problem.scales_vary_along_k)
-    ):
-        return False
-    return w_scales(problem, config) <= 64
+def _compute_time(problem: LinearProblem, config: LargeMConfig, tiles: int) -> float:
+    times = _TIMES[replace(config, splits=1, band=8)]
+    chunk = times.in_place if problem.is_integer or problem.fast_accum else times.by_chunk
+    chunk = times.with_blocks if problem.scales_vary_along_k else chunk
+    waves = ceil_div(tiles, problem.hardware.processors)
+    time = waves * (config.steps(problem) * config.depth * chunk + times.per_tile)
+    # At length, the smaller tiles are held back by L2 and by the power that it takes.
+    return time * (1.1 if config.parts == 1 and problem.m > 1024 and waves > 4 else 1.0)
+
+
+def _time(problem: LinearProblem, config: LargeMConfig) -> float:
+    reading = problem.n * problem.padded_k / 3000 * 132 / problem.hardware.processors
+    # A soft maximum: even where memory sets the pace, the faster tiling ends a little sooner.
+    time = (_compute_time(problem, config, config.tiles(problem)) ** 4 + reading**4) ** 0.25
+    workspace = 4 * config.splits * problem.m * problem.n
+    return time + (2000 + workspace / 1000 if config.splits > 1 else 0)

@@ -33,7 +33,7 @@ from riffle8.backends.gpu.program import (
     size_like,
 )
 from riffle8.backends.gpu.split_k import sums_dtype, then_add_splits
-from riffle8.backends.hopper.block_scales import expert_scales
+from riffle8.backends.hopper.block_scales import expert_scales, produce_scales
 from riffle8.backends.hopper.compat import tma_store
 from riffle8.backends.hopper.descriptors import TileMap
 from riffle8.backends.hopper.large_m_config import (
@@ -251,25 +251,29 @@ def _linear_large_m_kernel(
     )
     UPPER: gl.constexpr = 0
     LOWER: gl.constexpr = 64
+    REGISTERS: gl.constexpr = C.producer_registers
+    scale_ptrs = (x_scale_ptr, w_scale_ptr)
     # The last lists are the further partitions' warps and registers. The first gets what is left.
     if C.config.consumers == 2:
         gl.warp_specialize(
             [
                 (_consume, (ring, out, staging, vectors, sizes, UPPER, C)),
                 (_consume, (ring, out, staging, vectors, sizes, LOWER, C)),
-                (produce, (x_map, w_map, (x_scale_ptr, w_scale_ptr), ring, sizes, C)),
+                (produce, (x_map, w_map, ring, sizes, C)),
+                (produce_scales, (scale_ptrs, ring, sizes, C)),
             ],
-            [4, 1],
-            [252 - C.producer_registers // 2, C.producer_registers],
+            [4, 1, 1],
+            [252 - REGISTERS // 2, REGISTERS, REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
                 (_consume, (ring, out, staging, vectors, sizes, UPPER, C)),
-                (produce, (x_map, w_map, (x_scale_ptr, w_scale_ptr), ring, sizes, C)),
+                (produce, (x_map, w_map, ring, sizes, C)),
+                (produce_scales, (scale_ptrs, ring, sizes, C)),
             ],
-            [1],
-            [C.producer_registers],
+            [1, 1],
+            [REGISTERS, REGISTERS],
         )
 
 
@@ -381,7 +385,7 @@ def _maps(
     # A float32 tile would not fit beside the ring, TMA needs rows on 16-byte boundaries, and it
     # would not stop at the end of a group.
     stores_by_tma = (
-        config.has_staging
+        config.tile_m >= 128 == config.tile_n
         and m >= config.tile_m
         and not problem.scales_vary_along_k
         and config.splits == 1

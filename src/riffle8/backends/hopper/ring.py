@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from riffle8.backends.hopper.block_scales import add_scaled, fetch_scales, make_buffers, read_scales
+from riffle8.backends.hopper.block_scales import add_scaled, make_buffers, read_scales
 from riffle8.backends.hopper.compat import tma_load
 from riffle8.backends.hopper.schedule import box_start, count_tiles, locate
 
@@ -32,7 +32,7 @@ def make_ring(
     filled = gl.allocate_shared_memory(gl.int64, [CONFIG.stages, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [CONFIG.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(CONFIG.stages):
-        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(filled.index(stage), count=1 + (C.scale_buffers > 0))
         mbarrier.init(emptied.index(stage), count=CONFIG.consumers)
     fence_async_shared()
     return x_tiles, w_tiles, filled, emptied, make_buffers(C) if C.scale_buffers > 0 else filled
@@ -69,13 +69,12 @@ def fetch_weights(
 def produce(
     x_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
-    scale_ptrs: gl.tuple,
     ring: gl.tuple,
     sizes: gl.tuple,
     C: gl.constexpr,
 ) -> None:
     CONFIG: gl.constexpr = C.config
-    x_tiles, _, filled, emptied, buffers = ring
+    x_tiles, filled, emptied = ring[0], ring[2], ring[3]
     m, n = sizes[0], sizes[1]
     turn = 0
     for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
@@ -85,13 +84,6 @@ def produce(
             if turn + step >= C.early_steps:
                 mbarrier.wait(emptied.index(stage), ((turn + step) // CONFIG.stages & 1) ^ 1)
                 fetch_weights(w_map, ring, place, n, step, stage, C)
-            if C.scale_buffers > 0:  # before x, whose missing bytes hold the stage open
-                arrival = filled.index(stage)
-                if CONFIG.early:
-                    for wanted in range(step + (step > 0), gl.minimum(step + 2, C.steps)):
-                        fetch_scales(scale_ptrs, buffers, arrival, place, m, n, turn, wanted, C)
-                else:
-                    fetch_scales(scale_ptrs, buffers, arrival, place, m, n, turn, step, C)
             for index in gl.static_range(CONFIG.depth):
                 k = ((place[4] * C.steps + step) * CONFIG.depth + index) * 128
                 x = x_tiles.index(stage * CONFIG.depth + index)
@@ -161,20 +153,12 @@ def sum_by_chunk(
     MMA: gl.constexpr = zeros.type.layout
     filled, emptied, buffers = ring[2], ring[3], ring[4]
     upper, lower = zeros.to(gl.float32), zeros.to(gl.float32)
-    if C.scale_buffers > 0 and CONFIG.early:
-        mbarrier.wait(filled.index(turn % CONFIG.stages), turn // CONFIG.stages & 1)
-    upcoming = read_scales(buffers, turn, 0, LANE, PARTS, MMA, C)
     for step in range(C.steps):
-        stage, scales = (turn + step) % CONFIG.stages, upcoming
+        stage = (turn + step) % CONFIG.stages
         mbarrier.wait(filled.index(stage), (turn + step) // CONFIG.stages & 1)
-        if not CONFIG.early:
-            scales = read_scales(buffers, turn, step, LANE, PARTS, MMA, C)
-        products = ()
+        scales, products = read_scales(buffers, turn, step, LANE, PARTS, MMA, C), ()
         for index in gl.static_range(CONFIG.depth):
             products += (_multiply(ring, stage * CONFIG.depth + index, LANE, zeros, False),)  # type: ignore[assignment]
-        if CONFIG.early:
-            upcoming = read_scales(buffers, turn, step + 1, LANE, PARTS, MMA, C)
-
         for index in gl.static_range(CONFIG.depth):
             part = warpgroup_mma_wait(CONFIG.depth - 1 - index, (products[index],))
             if index == CONFIG.depth - 1 and PARTS == 1:
