@@ -94,10 +94,13 @@ def test_a_float_checkpoint_of_whole_stacks(tmp_path):
 
 
 def test_a_family_whose_own_checkpoints_hold_whole_stacks(tmp_path):
-    model = r8.quantize_model(tiny_model("granitemoe", num_local_experts=4), "fp8")
+    model = tiny_model("granitemoe", num_local_experts=4)
+    model.save_pretrained(tmp_path / "float")
+    convert(str(tmp_path / "float"), tmp_path / "converted")
+    r8.save(r8.quantize_model(model, "fp8"), tmp_path / "saved")
     assert any(isinstance(each, r8.Experts) for each in model.modules())
-    r8.save(model, tmp_path)
-    assert_same_model(r8.load(tmp_path, device="cpu"), model)
+    for folder in ("saved", "converted"):
+        assert_same_model(r8.load(tmp_path / folder, device="cpu"), model)
 
 
 def test_float_experts_beside_8_bit_layers_stay_floats(tmp_path):

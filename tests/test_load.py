@@ -50,6 +50,11 @@ def test_dtype_and_skip(folder):
     assert sum(isinstance(each, r8.Linear) for each in model.modules()) == 8
 
 
+def test_an_infinity_in_the_configuration(tmp_path):
+    tiny_model(limits=[0.0, float("inf")]).save_pretrained(tmp_path)
+    assert r8.load(tmp_path).config.limits == [0.0, float("inf")]
+
+
 def test_one_float_weight_is_held_at_a_time(folder, monkeypatch):
     read, weights, held = StoredTensor.read, [], []
 

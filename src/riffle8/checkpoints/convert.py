@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from riffle8.checkpoints.companions import copy_companions
 from riffle8.checkpoints.contents import Contents, read_contents
@@ -18,11 +19,11 @@ from riffle8.checkpoints.files import (
     read_json,
     write_json,
 )
-from riffle8.checkpoints.matching import match_tensors
+from riffle8.checkpoints.matching import Match, match_tensors
 from riffle8.checkpoints.save import linear_layer_names
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
 from riffle8.checkpoints.skeleton import build_skeleton, read_config, stored_dtype
-from riffle8.checkpoints.stacks import usual_names
+from riffle8.checkpoints.stacks import names_on_disk
 from riffle8.checkpoints.staging import check_target, staged_folder
 from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.checkpoints.writer import CheckpointWriter
@@ -69,18 +70,7 @@ def convert(
     scheme = scheme or SCHEMES[DEFAULT_SCHEME]
 
     skipped = set(model.modules()) if match.is_8_bit else skipped_modules(model, skip)
-    groups = find_weights(model, skipped, head=False)
-    convertible = {layer: group for group in groups for layer in group.layers}
-    to_quantize: dict[str, str | None] = {  # from the name on disk to the module's, if it has one
-        stored.name: module
-        for name, stored in match.tensors.items()
-        if name.endswith(".weight")
-        and model.get_submodule(module := name.removesuffix(".weight")) in convertible
-    }
-    stacks = [f"{name}.{stack}" for name in find_experts(model, skipped) for stack in STACKS]
-    for stack in filter(None, map(match.float_stacks.get, stacks)):
-        to_quantize |= dict.fromkeys(each.name for each in stack.matrices)
-    whole_stacks = {match.tensors[name].name: name for name in stacks if name in match.tensors}
+    to_quantize, whole_stacks = _float_weights(model, match, skipped)
     if not (to_quantize or whole_stacks or match.is_8_bit):
         raise ValueError(f"{source} has no linear layer left to convert")
 
@@ -96,18 +86,16 @@ def convert(
             report(done, total)
         for done, (name, stored) in enumerate(contents.others.items(), len(layers) + 1):
             if name in to_quantize:
-                in_memory = to_quantize[name]
-                alias = in_memory or name.removesuffix(".weight")
-                transposed = in_memory is not None and is_conv1d(model.get_submodule(in_memory))
+                alias, transposed = to_quantize[name]
                 values = stored.mapped().to(device, dtype)
                 weight = quantize(values.t() if transposed else values, scheme.dtype, scheme.block)
                 weight = weight.with_inputs(scheme.inputs)
                 writer.add_layer(name.removesuffix(".weight"), alias, weight, transposed=transposed)
                 del values, weight
             elif name in whole_stacks:
-                kind = whole_stacks[name].rpartition(".")[2]
+                kind, matrices = whole_stacks[name]
                 weight = pack_stack(stored.read(device, dtype), kind, scheme)
-                writer.add_stack(usual_names(name, kind, stored.shape[0]), weight, kind)
+                writer.add_stack(matrices, weight, kind)
                 del weight
             else:
                 writer.add_tensor(name, stored.mapped())
@@ -118,6 +106,40 @@ def convert(
         if (contents.folder / GENERATION_CONFIG).is_file():
             write_json(folder / GENERATION_CONFIG, read_json(contents.folder / GENERATION_CONFIG))
         writer.finish(fields | {"model_type": config.model_type}, linear_layer_names(model))
+
+
+def _float_weights(
+    model: nn.Module, match: Match, skipped: set[nn.Module]
+) -> tuple[dict[str, tuple[str, bool]], dict[str, tuple[str, list[str]]]]:
+    """What to quantize, by its name on disk.
+
+    A matrix comes with its layer's name in memory, and whether that is a Conv1D. A whole stack of
+    experts comes with its kind, and the names under which to write its matrices.
+    """
+    matrices, stacks, left = {}, {}, []
+    name_of = {module: name for name, module in model.named_modules()}
+    for group in find_weights(model, skipped, head=False):
+        names = (name_of[layer] for layer in group.layers)
+        found = [name for name in names if f"{name}.weight" in match.tensors]
+        for name in found:
+            matrices[match.tensors[f"{name}.weight"].name] = name, is_conv1d(group.layers[0])
+        left += [] if found else [group.name]
+    for module in find_experts(model, skipped):
+        for kind in STACKS:
+            if (name := f"{module}.{kind}") in match.float_stacks:
+                for each in match.float_stacks[name].matrices:
+                    matrices[each.name] = each.name.removesuffix(".weight"), False
+            elif name in match.tensors:
+                stacks[match.tensors[name].name] = kind, names_on_disk(model, [name])[name]
+            else:
+                left.append(name)
+    if left:
+        warnings.warn(
+            f"{left[0]}{f' and {len(left) - 1} more' * (len(left) > 1)} stay in 16 bits, as "
+            "transformers rearranges them when it loads; r8.load and r8.save convert them",
+            stacklevel=3,
+        )
+    return matrices, stacks
 
 
 def _layers_outside_the_model(

@@ -23,9 +23,10 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModel")
 
 def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any:
     """The configuration of the model called `name`, without its quantization."""
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     fields = without_quantization(read_json(folder / CONFIG))
+    fields = PreTrainedConfig._decode_special_floats(fields)  # JSON has no infinity
     kind, own_classes = fields.get("model_type"), fields.get("auto_map") or {}
     if trust_remote_code and "AutoConfig" in own_classes:
         config_class = _remote_class(own_classes["AutoConfig"], name)

@@ -17,7 +17,7 @@ from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import plain_storage
 from riffle8.tensor import PackedTensor, storage_of
 
-EXPERT_WEIGHT = re.compile(r"(?P<module>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
+EXPERT_WEIGHT = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
 
 
 @dataclass(frozen=True)
@@ -90,20 +90,14 @@ def stacking_order(converter: Any) -> Sequence[str] | None:
     return patterns if steps == plain and len(converter.target_patterns) == 1 else None
 
 
-def usual_names(stack: str, kind: str, experts: int) -> list[str]:
-    """The names on disk of the matrices of the tensor `stack`, expert by expert."""
-    module = stack.rpartition(".")[0]
-    return [f"{module}.{expert}.{each}" for expert in range(experts) for each in STACKS[kind]]
-
-
 def names_on_disk(model: Any, stacks: Iterable[str]) -> dict[str, list[str]]:
-    """As `usual_names`, but the family's own where it has them, as Mixtral does."""
+    """Each stack's matrices, expert by expert; under the family's own names if it has any."""
     from transformers.core_model_loading import revert_weight_conversion
 
     result = {}
     for stack in stacks:
-        kind = stack.rpartition(".")[2]
-        usual = usual_names(stack, kind, len(model.get_parameter(stack)))
+        (module, _, kind), experts = stack.rpartition("."), range(len(model.get_parameter(stack)))
+        usual = [f"{module}.{expert}.{each}" for expert in experts for each in STACKS[kind]]
         # Each matrix stands in as one number, its place in the stack, which shows where it goes.
         places = torch.arange(len(usual), dtype=torch.float32, device="cpu")
         stand_in = places.view(-1, len(STACKS[kind]), 1)

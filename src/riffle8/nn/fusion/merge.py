@@ -67,8 +67,8 @@ def merge(layers: Sequence[Linear]) -> Merged:
 
 def _in_one_block(parts: list[Storage]) -> list[Storage]:
     """A rank's share of the keys may cut blocks that its share of the queries leaves whole."""
-    if any(isinstance(part.spec.block, str) for part in parts):
-        return parts
+    if any(isinstance(part.spec.block, str) or part.block[1] == 1 for part in parts):
+        return parts  # scales by tensor, row or column stay that
     rows = math.gcd(*(part.block[0] for part in parts))
 
     def refined(part: Storage) -> Storage:

@@ -16,7 +16,7 @@ from riffle8.nn.parallel.sampling import GenerateInStep
 from riffle8.ops.cuts import Cut
 
 # These differ from a whole layer only in how gradients flow.
-_WHOLE = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+_WHOLE = ("replicate", "replicated_with_grad_allreduce", "local_params", "mla_kv_a_proj")
 # Older releases of transformers leave DeepSeek-V3's attention out of its plan.
 _LATENT_ATTENTION = {
     "q_proj": "colwise",
