@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -207,6 +208,44 @@ def test_a_converted_model_computes_what_its_weights_would(device, family, block
     assert torch.equal(state[stack].dequantize()[2, 32:], up.dequantize())
     original.load_state_dict(state)
     assert relative_error(logits(model), logits(original)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_fused"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": True}, True),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 32}, True),
+        ("mixtral", {}, True),
+        ("deepseek_v3", {}, False),  # a sigmoid, and groups of experts
+    ],
+)
+def test_a_softmax_router_is_fused(device, family, changes, is_fused):
+    plain = sparse_model(family, **changes).to(device)
+    for parameter in plain.parameters():
+        if parameter.dim() == 1:
+            parameter.data += torch.randn_like(parameter) * 0.3
+    r8.quantize_model(plain, "int8-weight-only", fuse=False)
+    fused = r8.quantize_model(copy.deepcopy(plain))
+    assert ("router: softmax" in r8.explain(fused)) == is_fused
+    with mock.patch.object(expert_ops, "plan_route", wraps=expert_ops.plan_route) as planned:
+        assert relative_error(logits(fused), logits(plain)) < 1e-5
+    assert planned.call_count == 2 * is_fused
+
+
+@torch.no_grad()
+def test_a_fused_router_follows_changes_and_gives_its_logits():
+    plain = r8.quantize_model(tiny_model("qwen3_moe"), "int8-weight-only", fuse=False)
+    fused = r8.quantize_model(copy.deepcopy(plain))
+    before = logits(fused)
+    for model in (plain, fused):
+        model.model.layers[0].mlp.gate.top_k = 3
+    assert (
+        relative_error(logits(fused), logits(plain)) < 1e-5 < relative_error(logits(fused), before)
+    )
+    ours, theirs = (
+        each(TOKENS, output_router_logits=True).router_logits for each in (fused, plain)
+    )
+    assert relative_error(torch.stack(ours), torch.stack(theirs)) < 1e-5
 
 
 def test_new_float_weights_are_quantized_in_place():

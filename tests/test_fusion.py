@@ -103,7 +103,7 @@ ALL, GELU, MLP_ALONE, NOTHING = (8, 4, 2, 2), (8, 4, 2, 0), (12, 2, 0, 2), (14, 
             GELU,
         ),
         ("gemma3_text", WINDOWS, GELU),
-        ("qwen3_moe", {}, (4, 2, 2, 0)),
+        ("qwen3_moe", {}, (4, 2, 2, 2)),
         # These look like Llama and compute something else.
         ("llama", {"hidden_act": "relu"}, GELU),
         ("smollm3", {"no_rope_layers": [1, 0]}, (10, 3, 1, 2)),  # no rotary embedding in one layer

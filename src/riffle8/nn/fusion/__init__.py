@@ -8,6 +8,7 @@ from collections import Counter
 
 from torch import nn
 
+from riffle8.nn.experts import Experts
 from riffle8.nn.host_memory import release_freed_memory
 from riffle8.nn.linear import Linear
 
@@ -30,6 +31,8 @@ def explain_fusion(model: nn.Module) -> str:
         reports.setdefault(describe_layer(layer), []).append(name)
     converted = sum(isinstance(module, Linear) for module in model.modules())
     lines = [f"{converted} linear layers have 8-bit weights"]
+    if sparse := sum(isinstance(module, Experts) for module in model.modules()):
+        lines.append(f"{sparse} layers of experts have 8-bit weights")
     for report, names in reports.items():
         others = f" and {len(names) - 1} more" if len(names) > 3 else ""
         lines.append(f"{names[0]}{others}" if others else ", ".join(names))

@@ -21,6 +21,7 @@ from riffle8.nn.fusion.recognize import (
     recognize_mlp,
     recognize_norm,
 )
+from riffle8.nn.fusion.sparse import FloatNorm, FusedRouting, is_sparse
 from riffle8.nn.fusion.watch import plain_parameters
 from riffle8.ops.add_rmsnorm_quantize import Norm, add_rmsnorm_quantize
 from riffle8.ops.target import Target
@@ -33,7 +34,7 @@ _HANDOVER = "_riffle8_handover"
 class _Entry:
     """The way into attention or the MLP: the residual sum, the norm, and perhaps the quantizer."""
 
-    def __init__(self, module: nn.Module, fused: tuple[Norm, Target] | None) -> None:
+    def __init__(self, module: Callable, fused: tuple[Norm, Target] | None) -> None:
         self._module, self.fused = module, fused
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Operand, Tensor]:
@@ -75,9 +76,17 @@ class Plan:
         self._attention = self._try(
             "attention", lambda: FusedAttention(attention, recognize_attention(attention))
         )
-        self._mlp = self._try("MLP", lambda: FusedMlp(recognize_mlp(mlp)))
+        self._mlp: FusedMlp | None = None
+        if is_sparse(mlp):
+            self._mlp_module = self._try("router", lambda: FusedRouting(mlp)) or mlp
+        else:
+            self._mlp = self._try("MLP", lambda: FusedMlp(recognize_mlp(mlp)))
         self._attention_entry = self._entry("attention", form.attention_norm, self._attention)
-        self._mlp_entry = self._entry("MLP", form.mlp_norm, self._mlp)
+        if is_sparse(mlp):
+            norm = self._try("experts' norm", lambda: FloatNorm(form.mlp_norm))
+            self._mlp_entry = _Entry(norm or form.mlp_norm, None)
+        else:
+            self._mlp_entry = self._entry("MLP", form.mlp_norm, self._mlp)
 
         self._plain = plain_parameters(layer)
         self._dtypes = {each.dtype for each in layer.parameters()}

@@ -6,7 +6,7 @@ a random point agree everywhere.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,10 +26,14 @@ class NotFusableError(Exception):
 
 
 class _SmoothOnly(TorchDispatchMode):
+    def __init__(self, also: Iterable[Any]) -> None:
+        super().__init__()
+        self._allowed = _SMOOTH.union(also)
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if func.overloadpacket not in _SMOOTH:
+        if func.overloadpacket not in self._allowed:
             raise NotFusableError(f"it calls {func.overloadpacket}")
         return func(*args, **(kwargs or {}))
 
@@ -72,9 +76,13 @@ def run(
     module: nn.Module,
     children: Mapping[str, nn.Module],
     call: Callable[[Callable], Any],
+    also: Iterable[Any] = (),
     **attributes: Any,
 ) -> Any:
-    """`call(forward)`, on a copy of `module` with other children and attributes."""
+    """`call(forward)`, on a copy of `module` with other children and attributes.
+
+    also: the operators to allow besides the smooth ones.
+    """
     forward = own_forward(module)
     # Python's own branches are invisible to a probe, so only code that is known to take none on
     # the size or the values of its inputs is probed at all.
@@ -93,7 +101,7 @@ def run(
     }
     vars(stand_in).update(vars(module), _modules=passive | dict(children), **attributes)
     try:
-        with _SmoothOnly():
+        with _SmoothOnly(also):
             return call(forward.__get__(stand_in))
     except NotFusableError:
         raise
