@@ -2,14 +2,35 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 CORE := setup.py src/riffle8/backends/cpu/build.py $(wildcard src/riffle8/backends/cpu/csrc/*)
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: demo test lint
+# The oldest Triton that riffle8 supports, and the tests that compile kernels without a GPU.
+OLD_TRITON := 3.6.0
+OLD_TRITON_DIR := $(abspath $(VENV))/triton-$(OLD_TRITON)
+COMPILING_TESTS := $(addprefix tests/test_,$(addsuffix .py,\
+	compiling architectures cli_compile cdna_linear cdna_models amd_emulator safety_net))
+
+.PHONY: demo test test-matrix check-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(PYTEST)
+
+test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed
+	$(PYTEST) --matrix -m matrix
+	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS)
+
+# In the active environment, since PyPI has no ROCm build of torch. It profiles even if tests fail.
+check-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('this torch sees no GPU')"
+	$(PYTHON) -m pip install --quiet -e '.[dev]'
+	$(PYTHON) -m pytest -n 4 -m "not pretrained"; tests=$$?; \
+	for dtype in fp8 int8; do \
+		$(PYTHON) -m riffle8 profile --dtype $$dtype --m 1,16,128,4096 \
+			--shape 6144x4096,4096x4096,28672x4096,4096x14336 --output profile-$$dtype.json || exit; \
+	done; exit $$tests
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -20,4 +41,8 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml requirements-dev.txt $(CORE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(OLD_TRITON_DIR)/.installed: | $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton==$(OLD_TRITON)
 	touch $@

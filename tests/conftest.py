@@ -1,5 +1,7 @@
 import contextlib
+import importlib
 import os
+import sys
 
 import core_builds
 import pytest
@@ -10,17 +12,7 @@ from support import CDNA, DEVICES, TARGETS, Target, installed_cores, use_core
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    # On a GPU each new row length compiles a kernel.
-    max_examples=12 if torch.cuda.is_available() else 100,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
-)
-settings.load_profile("seeded")
+from riffle8.cli import main
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -41,9 +33,27 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    on_gpu = torch.cuda.is_available() or config.getoption("--emulate-gpu")
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=12 if on_gpu else 100,  # there, each new row length compiles a kernel
+        suppress_health_check=[
+            HealthCheck.function_scoped_fixture,
+            HealthCheck.differing_executors,
+        ],
+    )
+    settings.load_profile("seeded")
     config.addinivalue_line("markers", "matrix: takes long, so only `make test-matrix` runs it")
     # Otherwise the next backend would quietly take the tests in its place.
     config.addinivalue_line("filterwarnings", r"error:riffle8's \w+ backend failed its trial")
+
+
+def pytest_report_header():
+    with contextlib.suppress(ImportError):
+        return f"torch {torch.__version__}, Triton {importlib.import_module('triton').__version__}"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -119,6 +129,19 @@ def target(request, cores):
         if target.backend == "cpu":
             stack.enter_context(use_core(cores[target.isa] if target.isa else "is set aside"))
         yield target
+
+
+@pytest.fixture
+def riffle8(monkeypatch, capsys):
+    """Runs the command, and gives its status, standard output and standard error."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["riffle8", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(params=CDNA)

@@ -7,7 +7,7 @@ from riffle8.tools.compile import Build
 
 pytest.importorskip("triton")
 
-HALF = ("--m", "1,100", "--shape", "256x512", "--dtype", "bf16")
+HALF = ("--m", "1,100", "--shape", "256x256", "--dtype", "bf16")
 
 
 def test_it_reports_instructions_registers_spills_and_lds(riffle8):

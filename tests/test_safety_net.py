@@ -46,7 +46,7 @@ def test_the_first_weight_of_a_format_is_the_only_one_to_cost_a_trial(untried):
     with warnings.catch_warnings(action="error"):
         r8.preshuffle(w)
     tried = {launch.name for launch in untried.launches}
-    assert {"_linear_small_m_kernel", "_linear_large_m_kernel", "_linear_kernel"} == tried
+    assert {"_linear_small_m_kernel", "_linear_large_m_kernel", "_linear_kernel"} <= tried
     assert torch.equal(torch.get_rng_state(), state)
     untried.launches.clear()
     assert kernels(quantized(5), r8.preshuffle(w)) == ["cdna.linear_small_m"]

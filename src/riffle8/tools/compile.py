@@ -13,6 +13,7 @@ from riffle8.hardware import Capabilities
 from riffle8.layouts import Layout
 from riffle8.ops.choice import willing_kernels
 from riffle8.problem import (
+    CombineProblem,
     DequantizeProblem,
     GroupedLinearProblem,
     Heads,
@@ -22,7 +23,9 @@ from riffle8.problem import (
     QuantizeLinearProblem,
     QuantizeProblem,
     RotaryProblem,
+    ScatterQuantizeProblem,
     SiluQuantizeProblem,
+    SortProblem,
 )
 from riffle8.tools.resources import Resources, resources_of
 
@@ -31,7 +34,7 @@ SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROW_COUNTS = tuple(2**power for power in range(13))
 ADD_SPLITS = "gpu.add_splits"  # the second launch of a product whose K is split
 _HEADS = Heads(32, 8, 128, key_start=4096, value_start=5120, width=6144)
-_EXPERTS = 8
+_EXPERTS, _TOP_K = 8, 2
 
 
 @dataclass
@@ -80,7 +83,10 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
     yield NormQuantizeProblem(inputs, half, None, has_residual=True)
     yield SiluQuantizeProblem(inputs, row_stride=2 * k)
     yield RotaryProblem(hardware, 1, m, _HEADS, half, _HEADS.head_size, 1, 4096, True, False)
-    yield GroupedLinearProblem(product, _EXPERTS)
+    yield SortProblem(hardware, m * _TOP_K, _EXPERTS, torch.int64)
+    yield ScatterQuantizeProblem(inputs, _TOP_K)
+    yield GroupedLinearProblem(replace(product, m=m * _TOP_K), _EXPERTS)
+    yield CombineProblem(hardware, m, _TOP_K, n, half, torch.float32)
 
 
 def default_builds(problems: Iterable[Problem], first: str | None = None) -> list[Build]:

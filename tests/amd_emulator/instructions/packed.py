@@ -12,28 +12,31 @@ from amd_emulator.operands import Register
 
 _U16, _F16, _F32 = TYPES["u16"], TYPES["f16"], TYPES["f32"]
 _PAIRWISE = {"v_pk_add_f32": operator.add, "v_pk_mul_f32": operator.mul, "v_pk_fma_f32": fma}
+_PAIRWISE |= {"v_pk_add_f16": operator.add, "v_pk_mul_f16": operator.mul}
+_PAIRWISE |= {"v_pk_add_u16": operator.add, "v_pk_lshlrev_b16": lambda by, a: a << (by & 15)}
 
 
-def _element(waves, operand, index):
-    if isinstance(operand, Register):
-        require(operand.count == 2 and operand.is_bare, f"{operand} as a pair")
-        return source(waves, operand.dword(index), _F32)
-    require(index == 0 or operand == 0, "the upper half of a constant")
-    return source(waves, operand, _F32)
+def _element(waves, operand, index, dtype=_F32):
+    if not isinstance(operand, Register):
+        require(index == 0 or operand == 0, "the upper half of a constant")
+        return source(waves, operand, dtype)
+    require(operand.count == dtype.itemsize // 2 and operand.is_bare, f"{operand} as a pair")
+    if dtype.itemsize == 2:
+        return source(waves, operand, dtype, f"WORD_{index}")
+    return source(waves, operand.dword(index), dtype)
 
 
 @models(*_PAIRWISE, modifiers=("op_sel", "op_sel_hi", "neg_lo", "neg_hi"))
 def _pairwise(waves, inst, result, *operands):
-    results = []
+    dtype, results = TYPES[inst.opcode[-3:]], []
     for select, default, negate in (("op_sel", 0, "neg_lo"), ("op_sel_hi", 1, "neg_hi")):
-        picks, signs = (
-            inst.modifiers.get(select, [default] * 3),
-            inst.modifiers.get(negate, [0] * 3),
-        )
-        values = [_element(waves, each, picks[index]) for index, each in enumerate(operands)]
-        values = [-value if signs[index] else value for index, value in enumerate(values)]
+        picks = inst.modifiers.get(select, [default] * 3)
+        signs = inst.modifiers.get(negate, [0] * 3)
+        values = [_element(waves, each, picks[i], dtype) for i, each in enumerate(operands)]
+        values = [-value if signs[i] else value for i, value in enumerate(values)]
         results.append(_PAIRWISE[inst.opcode](*values))
-    waves.write(result, np.stack(results).view(np.uint32))
+    is_half = dtype.itemsize == 2
+    waves.write(result, halves(*results) if is_half else np.stack(results).view(np.uint32))
 
 
 @models("v_pk_mov_b32", modifiers=("op_sel",))

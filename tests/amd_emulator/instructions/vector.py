@@ -38,7 +38,7 @@ def _packed_as(dtype):
 # The last part of an opcode is the type of its sources.
 _OPERATIONS = {
     "mov_b32 mov_b64 accvgpr_mov_b32 accvgpr_read_b32 accvgpr_write_b32": lambda a: a,
-    "add_u16 add_u32 add_f32": operator.add,
+    "add_u16 add_u32 add_f16 add_f32": operator.add,
     "sub_u16 sub_u32 sub_f32": operator.sub,
     "subrev_u32 subrev_f32": lambda a, b: b - a,
     "mul_lo_u16 mul_lo_u32 mul_f16 mul_f32": operator.mul,

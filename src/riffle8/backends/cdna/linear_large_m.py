@@ -114,7 +114,7 @@ def _linear_large_m_kernel(
             )
             pin_loads()
             x = buffers[turn].load(gl.DotOperandLayout(0, SUMS, P.pack))
-            sums = accumulate(sums, x, w, scales, P, PINNED=P.scales_each_step)
+            sums = accumulate(sums, x, w, scales, P)
             w, scales = next_w, next_scales
 
     finish_tile(

@@ -31,6 +31,7 @@ from riffle8.backends.cdna.steps import (
     load_w,
     load_x,
     pin_loads,
+    pinned,
     span,
     store_tile,
 )
@@ -115,7 +116,7 @@ def _sum_split(
         refilled: gl.tuple = ()
         for slot in gl.static_range(RING):
             x, w, scales = ring[slot]
-            sums = accumulate(sums, x, w, scales, P, PINNED=True)
+            sums = accumulate(sums if P.scales_each_step else pinned(sums), x, w, scales, P)
             k = first_k + ((lap + 1) * RING + slot) * STRIDE
             refilled += (_fetch(pointers, rows, columns, k, SUMS, C),)
         ring = refilled

@@ -108,32 +108,22 @@ def _multiply(x: gl.tensor, w: gl.tensor, sums: gl.tensor, INSTRUCTION: gl.const
 
 
 @gluon.jit
-def _pinned(x: gl.tensor) -> gl.tensor:
-    """x, but whatever uses it stays behind the loads before this point."""
+def pinned(x: gl.tensor) -> gl.tensor:
+    """x, but what uses it cannot move ahead of earlier loads, where it would wait for memory."""
     return gl.inline_asm_elementwise("", "=v,0", [x], x.dtype, is_pure=False, pack=1)
 
 
 @gluon.jit
 def accumulate(
-    sums: gl.tensor,
-    x: gl.tensor,
-    w: gl.tensor,
-    scales: gl.tuple,
-    P: gl.constexpr,
-    PINNED: gl.constexpr = False,  # keeps LLVM from multiplying early, which would wait for memory
+    sums: gl.tensor, x: gl.tensor, w: gl.tensor, scales: gl.tuple, P: gl.constexpr
 ) -> gl.tensor:
     if P.scales_each_step:
-        zero = gl.to_tensor(0 if P.is_integer else 0.0)
-        factor = scales[0]
-        if PINNED:
-            zero, factor = _pinned(zero), _pinned(factor)
+        zero, factor = pinned(gl.to_tensor(0 if P.is_integer else 0.0)), pinned(scales[0])
         if len(scales) == 2:
             factor *= scales[1]
         zeros = gl.full(sums.shape, zero, zero.dtype, sums.type.layout)
         sums += _multiply(x, w, zeros, P.instruction).to(gl.float32) * factor
     else:
-        if PINNED:
-            sums = _pinned(sums)
         sums = _multiply(x, w, sums, P.instruction)
     return sums
 
