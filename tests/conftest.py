@@ -27,7 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-gpu",
         choices=CDNA,
-        help="give the tests that take a `target` this GPU's backends, emulated, and no others",
+        help="run only the tests that take a `target`, on this GPU's backends, emulated",
     )
     parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
 
@@ -57,9 +57,13 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--matrix"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("matrix")])
-        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+    def is_wanted(item):
+        if config.getoption("--emulate-gpu"):
+            return "target" in item.fixturenames
+        return config.getoption("--matrix") or not item.get_closest_marker("matrix")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

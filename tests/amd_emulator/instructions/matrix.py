@@ -15,14 +15,14 @@ _FP8_PAIRS = ("fp8_fp8", "fp8_bf8", "bf8_fp8", "bf8_bf8")
 _ON_BOTH = [
     *(f"f32_{shape}_{pair}" for shape in ("16x16x32", "32x32x16") for pair in _FP8_PAIRS),
     *(f"f32_{shape}_{kind}" for shape in ("16x16x16", "32x32x8") for kind in ("f16", "bf16")),
-    *("i32_16x16x32_i8", "i32_32x32x16_i8"),
+    *("i32_16x16x32_i8", "i32_32x32x16_i8", "f32_16x16x4_f32", "f32_32x32x2_f32"),
 ]
 _ON_GFX950 = [
     *(f"f32_{shape}_{kind}" for shape in ("16x16x32", "32x32x16") for kind in ("f16", "bf16")),
     *("i32_16x16x64_i8", "i32_32x32x32_i8"),
 ]
 _NAMED_FORMATS = ("f32_16x16x128_f8f6f4", "f32_32x32x64_f8f6f4")
-_ELEMENTS = {"i8": np.int8, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_ELEMENTS = {"i8": np.int8, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 
 
 def _matrix(waves, operand, kind, size, depth):

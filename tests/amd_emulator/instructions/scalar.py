@@ -44,6 +44,9 @@ _LOGIC = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
+    "nor": lambda a, b: ~(a | b),
+    "nand": lambda a, b: ~(a & b),
+    "xnor": lambda a, b: ~(a ^ b),
     "andn2": lambda a, b: a & ~b,
     "orn2": lambda a, b: a | ~b,
 }

@@ -39,7 +39,7 @@ def _packed_as(dtype):
 _OPERATIONS = {
     "mov_b32 mov_b64 accvgpr_mov_b32 accvgpr_read_b32 accvgpr_write_b32": lambda a: a,
     "add_u16 add_u32 add_f16 add_f32": operator.add,
-    "sub_u16 sub_u32 sub_f32": operator.sub,
+    "sub_u16 sub_f16 sub_f32": operator.sub,
     "subrev_u32 subrev_f32": lambda a, b: b - a,
     "mul_lo_u16 mul_lo_u32 mul_f16 mul_f32": operator.mul,
     "mul_hi_u32 mul_hi_i32": _high_product,
@@ -82,7 +82,7 @@ _OPERATIONS = {
     "rcp_f32 rcp_iflag_f32": transcendental(np.reciprocal),
     "rsq_f32": transcendental(lambda x: x**-0.5),
     "exp_f32": transcendental(np.exp2),
-    "cvt_f32_i32 cvt_f32_u32 cvt_f32_f16": lambda a: a.astype(np.float32),
+    "cvt_f32_i32 cvt_f32_u32 cvt_f32_f16 cvt_f32_f64": lambda a: a.astype(np.float32),
     "cvt_f16_f32 cvt_f16_i16": lambda a: a.astype(np.float16),
     "cvt_u32_f32": saturating(np.uint32),
     "cvt_i32_f32": saturating(np.int32),
@@ -115,6 +115,13 @@ def _operate(waves, inst, result, *operands):
         operands = (*operands, result)
     values, lanes = sources(waves, inst, operands, _source_types(inst.opcode, len(operands)))
     write_result(waves, inst, result, _FUNCTIONS[inst.opcode](*values), lanes)
+
+
+@models("v_sub_u32", modifiers=("clamp",), encodings=("sdwa", "dpp"))
+def _subtract(waves, inst, result, *operands):
+    (a, b), lanes = sources(waves, inst, operands, [_U32] * 2)
+    difference = a - (np.minimum(a, b) if "clamp" in inst.modifiers else b)
+    write_result(waves, inst, result, difference, lanes)
 
 
 @models("v_div_scale_f32")
