@@ -1,61 +1,108 @@
-"""The product alone, beside torch's, on Llama-3-8B's four shapes. Needs an FP8 GPU."""
+"""The product's variants beside torch's, on Llama-3-8B's four shapes. Needs an FP8 GPU.
+
+Each kernel is the untuned choice, and is verified before it is timed.
+"""
 
 import argparse
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from timing import LLAMA_3_8B, copies_to_rotate, describe_gpu, geometric_mean, graph_microseconds
+from timing import LLAMA_3_8B, describe_gpu, geometric_mean
 
-import riffle8 as r8
+from riffle8.tools.profile import Profile, Selection, Workload, profile
+from riffle8.tools.profile.chart import draw
 
-BF16 = torch.bfloat16
+FP8, INT8, BF16 = torch.float8_e4m3fn, torch.int8, torch.bfloat16
+SCALED_MM = ("_scaled_mm, row scales", "_scaled_mm, one scale")
 
 
-def contenders(m: int, n: int, k: int, dtype: str) -> tuple[dict[str, Callable], int]:
-    copies = copies_to_rotate(n * k)
-    floats = [torch.randn(n, k, device="cuda", dtype=BF16) for _ in range(copies)]
-    plain = [r8.quantize(each, dtype) for each in floats]
-    packed = [r8.preshuffle(each) for each in plain]
-    x = torch.randn(m, k, device="cuda", dtype=BF16)
-    q, one = r8.quantize(x, dtype), torch.ones((), device="cuda")
+class Case(NamedTuple):
+    row_counts: tuple[int, ...]
+    peers: tuple[str, ...]  # the faster one counts
+    options: dict[str, Any]
 
-    expected = q.dequantize() @ plain[0].dequantize().T
-    for y in (r8.linear(q, packed[0]), r8.linear(x, packed[0])):
-        assert (y - expected).norm() < 4e-3 * expected.norm(), "a wrong result is not timed"
 
-    def scaled_mm(w: r8.PackedTensor, by_row: bool) -> torch.Tensor:
-        scales = (q.scale, w.scale.T) if by_row else (one, one)
-        return torch._scaled_mm(q.codes, w.codes.T, *scales, out_dtype=BF16)
+CASES = {
+    "fp8": Case((1, 16, 64, 128, 256, 1024, 4096), SCALED_MM, {}),
+    "fast_accum": Case((1024, 4096), SCALED_MM, {"fast_accum": True}),
+    "blocks": Case(
+        (16, 64, 128, 256, 1024, 4096), ("_scaled_mm, block scales",), {"w_block": (128, 128)}
+    ),
+    "int8": Case((256, 1024, 4096), ("_int_mm, unscaled",), {"w_dtype": INT8, "x_dtype": INT8}),
+    "weight_only": Case((1, 16, 64, 4096), ("bf16",), {"x_dtype": BF16, "weight_only": True}),
+}
+# Each awkward shape with its aligned neighbour.
+NEIGHBOURS = {(4100, 4096): (4096, 4096), (4096, 10944): (4096, 11008)}
+AWKWARD_ROW_COUNTS = (1, 16, 64, 256, 1024, 4096)
 
-    calls = {
-        "riffle8": lambda i: r8.linear(q, packed[i % copies]),
-        "riffle8 from bf16": lambda i: r8.linear(x, packed[i % copies]),
-        "bf16": lambda i: F.linear(x, floats[i % copies]),
-    }
-    if dtype == "fp8":
-        calls["_scaled_mm, row scales"] = lambda i: scaled_mm(plain[i % copies], by_row=True)
-        calls["_scaled_mm, one scale"] = lambda i: scaled_mm(plain[i % copies], by_row=False)
-    elif m > 16:
-        calls["_int_mm, unscaled"] = lambda i: torch._int_mm(q.codes, plain[i % copies].codes.T)
-    return calls, copies * max(1, (24 if m <= 256 else 4) // copies)
+
+def workloads(name: str) -> list[Workload]:
+    if name == "awkward":
+        sizes = itertools.product(AWKWARD_ROW_COUNTS, itertools.chain(*NEIGHBOURS.items()))
+        return [Workload(m, *shape, FP8, FP8) for m, shape in sizes]
+    options = {"w_dtype": FP8, "x_dtype": FP8} | CASES[name].options
+    sizes = itertools.product(CASES[name].row_counts, LLAMA_3_8B)
+    return [Workload(m, *shape, **options) for m, shape in sizes]
+
+
+def ours(measured: Profile) -> float:
+    assert measured.untuned is not None
+    assert not measured.wrong, measured.wrong[0].reason
+    return measured.untuned.microseconds
+
+
+def theirs(measured: Profile, names: tuple[str, ...]) -> float:
+    return min(each.microseconds for each in measured.peers if each.name in names)
+
+
+def print_speedups(case: Case, by_m: dict[int, list[Profile]]) -> None:
+    shapes = (f"{n} x {k} |" for n, k in LLAMA_3_8B)
+    print("| M |", *shapes, "Speed-up | Over bf16 |\n" + "| --- " * 7 + "|")
+    for m, row in by_m.items():
+        cells = (f"{ours(each):.1f} / {theirs(each, case.peers):.1f} |" for each in row)
+        speedups = (
+            geometric_mean(theirs(each, names) / ours(each) for each in row)
+            for names in (case.peers, ("bf16",))
+        )
+        print(f"| {m} |", *cells, *(f"{each:.2f}x |" for each in speedups))
+    ratios = [theirs(each, case.peers) / ours(each) for row in by_m.values() for each in row]
+    print(f"\n{geometric_mean(ratios):.2f}x on the whole, {min(ratios):.2f}x at worst")
+
+
+def print_awkward(by_m: dict[int, list[Profile]]) -> None:
+    """The time for each weight, relative to the neighbour's."""
+    print("| M |", *(f"{m} |" for m in by_m), "\n" + "| --- " * (len(by_m) + 1) + "|")
+    for index, ((n, k), (near_n, near_k)) in enumerate(NEIGHBOURS.items()):
+        pairs = (row[2 * index : 2 * index + 2] for row in by_m.values())
+        ratios = (ours(a) / (n * k) / (ours(b) / (near_n * near_k)) for a, b in pairs)
+        print(f"| {n} x {k} over {near_n} x {near_k} |", *(f"{each:.2f} |" for each in ratios))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--m", type=int, nargs="+", default=[1, 16, 64, 256, 1024, 4096])
-    parser.add_argument("--dtype", choices=["fp8", "int8"], default="fp8")
+    names = [*CASES, "awkward"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    parser.add_argument("--plot", type=Path, help="where to draw the fp8 case")
     options = parser.parse_args()
-    print(f"{describe_gpu()}; {options.dtype}; microseconds a call\n")
-    print("| M | |", *(f"{n} x {k} |" for n, k in LLAMA_3_8B), "riffle8's speed-up |")
-    print("| --- " * 7 + "|")
-    for m in options.m:
-        times = [graph_microseconds(*contenders(m, n, k, options.dtype)) for n, k in LLAMA_3_8B]
-        for name in times[0]:
-            speedup = geometric_mean(each[name] / each["riffle8"] for each in times)
-            cells = (f"{each[name]:.1f} |" for each in times)
-            last = "|" if name.startswith("riffle8") else f"{speedup:.2f}x |"
-            print(f"| {m} | {name} |", *cells, last, flush=True)
+    print(f"{describe_gpu()}; microseconds a call, riffle8's / the peer's")
+    work = {name: workloads(name) for name in options.cases}
+    device, defaults = torch.device("cuda", 0), Selection(defaults_only=True)
+    results = profile(list(itertools.chain(*work.values())), device, defaults)
+    for name, wanted in work.items():
+        measured, by_m = list(itertools.islice(results, len(wanted))), defaultdict(list)
+        for each in measured:
+            by_m[each.field.workload.m].append(each)
+        print(f"\n{name}\n", flush=True)
+        if name == "awkward":
+            print_awkward(by_m)
+        else:
+            print_speedups(CASES[name], by_m)
+        if name == "fp8" and options.plot:
+            problems = [each.as_dict() for each in measured]
+            draw({"device": torch.cuda.get_device_name(), "problems": problems}, options.plot)
 
 
 if __name__ == "__main__":

@@ -298,6 +298,7 @@ def test_offsets_past_2_to_the_31():
         ({"scale": NAN, "block": "tensor"}, ValueError, "positive and finite"),
         ({"scale": 1e-60, "block": "tensor"}, ValueError, "positive and finite"),
         ({"scale": torch.ones(4), "amax_limit": 1}, ValueError, "cannot go with a given"),
+        ({"amax_limit": torch.ones((), device="meta")}, TypeError, "amax_limit must be a number"),
         ({"amax_limit": -1}, ValueError, "amax_limit must be positive"),
         ({"rows": 5}, ValueError, "between 0 and x's 4 rows"),
         ({"rows": 1.5}, TypeError, "rows must be an int"),

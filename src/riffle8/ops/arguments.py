@@ -43,6 +43,15 @@ def positive_number(name: str, value: object) -> float:
     return number
 
 
+def checked_limit(amax_limit: object) -> float | None:
+    if isinstance(amax_limit, Tensor) and not amax_limit.is_cpu:
+        raise TypeError(
+            f"amax_limit must be a number; reading a tensor on {amax_limit.device} would make "
+            "every call wait for that device"
+        )
+    return None if amax_limit is None else positive_number("amax_limit", amax_limit)
+
+
 def finite_number(name: str, value: object, least: float = -_FLOAT32.max) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")

@@ -14,9 +14,9 @@ from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import (
     Form,
     check_float_dtype,
+    checked_limit,
     given_scale,
     kernel_dtype,
-    positive_number,
 )
 from riffle8.ops.storage import Storage
 from riffle8.problem import QuantizeProblem, Scaling
@@ -43,7 +43,7 @@ class Target(NamedTuple):
             raise ValueError("x must have at least one dimension, got a scalar")
         resolve_block(block, x.shape)
         if scale is None:
-            limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
+            limit = checked_limit(amax_limit)
             return Target(format.dtype, check_block(block), "computed", limit, None)
         if amax_limit is not None:
             raise ValueError("amax_limit bounds a computed scale, so it cannot go with a given one")

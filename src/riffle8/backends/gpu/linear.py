@@ -29,7 +29,7 @@ from riffle8.backends.gpu.split_k import sums_dtype
 from riffle8.backends.gpu.tiles import scale_row, tile_position
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
-from riffle8.formats import FORMATS, Format
+from riffle8.formats import FORMATS, HALF_DTYPES, Format
 from riffle8.problem import LinearProblem
 
 _SHORTEST_STEP = 32  # the K of one 8-bit matrix instruction
@@ -64,6 +64,7 @@ class _Constants:
     x_k_blocks: int
     w_k_blocks: int
     widens: bool  # the operands become floats of 16 bits or more before they are multiplied
+    weights_first: bool  # wgmma takes only its first operand from registers, where w is widened
     is_integer: bool
     sums_by_step: bool  # each step's sum is scaled, and added to the others in float32
     epilogue: Epilogue
@@ -154,6 +155,8 @@ def _tile_sums(
 
     PRODUCT: tl.constexpr = tl.int32 if C.is_integer else tl.float32
     sums = tl.zeros([C.config.tile_m, C.config.tile_n], tl.float32 if C.sums_by_step else PRODUCT)
+    if C.weights_first:
+        sums = sums.T
     for step in range(C.steps):
         first = (split * C.steps + step) * TILE_K
         k = first + tl.arange(0, TILE_K)
@@ -168,7 +171,12 @@ def _tile_sums(
             WIDE: tl.constexpr = x.dtype if C.x_format is None else tl.float16
             x, w = widen(x, C.x_format, WIDE), widen(w, C.w_format, WIDE)
 
-        if C.sums_by_step:
+        w_scale = w_scales + tl.minimum(first // C.w_block_k, C.w_k_blocks - 1)
+        if C.weights_first and C.sums_by_step:
+            sums += tl.dot(w, x.T) * tl.load(w_scale_ptr + w_scale)[:, None]
+        elif C.weights_first:
+            sums = tl.dot(w, x.T, sums)
+        elif C.sums_by_step:
             part = tl.dot(x, w.T, out_dtype=PRODUCT, input_precision="ieee")
             x_scale = x_scales + tl.minimum(first // C.x_block_k, C.x_k_blocks - 1)
             if x_zero_point_ptr is not None:
@@ -178,8 +186,7 @@ def _tile_sums(
                 )
             part = part.to(tl.float32)
             if C.w_k_blocks > 1:
-                block = tl.minimum(first // C.w_block_k, C.w_k_blocks - 1)
-                part *= tl.load(w_scale_ptr + w_scales + block)[None, :]
+                part *= tl.load(w_scale_ptr + w_scale)[None, :]
             if C.x_k_blocks > 1:
                 sums += part * tl.load(x_scale_ptr + x_scale)[:, None]
             else:
@@ -187,7 +194,7 @@ def _tile_sums(
                 sums = tl.fma(part, 1.0, sums)
         else:
             sums = tl.dot(x, w.T, sums, out_dtype=PRODUCT, input_precision="ieee")
-    return sums
+    return sums.T if C.weights_first else sums
 
 
 class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
@@ -215,13 +222,18 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
         if m <= 16:
             return _fit(problem, 16, 32)  # narrow, so that every processor has weights to read
         if m <= 64:
-            return _fit(problem, 64, 32)
+            return _fit(problem, 64, 64 if _widens_only_w(problem) else 32)
         if ceil_div(m, 128) * ceil_div(n, 128) < problem.hardware.processors:
             return _fit(problem, 64, 64)
+        is_vast = ceil_div(m, 256) * ceil_div(n, 128) >= 2 * problem.hardware.processors
+        if is_vast and _widens_only_w(problem) and not problem.scales_vary_along_k:
+            return _fit(problem, 256, 128)  # each weight is widened once for all of a tile's rows
         return _fit(problem, 128, 128)
 
     def configs(self, problem: LinearProblem) -> Sequence[LinearConfig]:
         tiles = [(16, 32), (16, 64), (64, 32), (64, 64), (64, 128), (128, 128)]
+        if _widens_only_w(problem) and not problem.scales_vary_along_k:
+            tiles.append((256, 128))
         return [_fit(problem, *tile) for tile in tiles]
 
     def program(self, problem: LinearProblem, config: LinearConfig) -> Program:
@@ -244,6 +256,7 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
             problem.x_k_blocks,
             problem.w_k_blocks,
             widens,
+            _widens_only_w(problem) and config.tile_n >= 64,
             problem.is_integer,
             sums_by_step=problem.scales_vary_along_k
             or (in_short_accumulators and not problem.fast_accum),
@@ -269,6 +282,10 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
         return run
 
 
+def _widens_only_w(problem: LinearProblem) -> bool:
+    return problem.x_dtype in HALF_DTYPES and problem.hardware.arch == "sm_90"
+
+
 def _longest_step(problem: LinearProblem) -> int:
     """The longest step along K that stays inside one scale block of each operand."""
     blocks = (block[1] for block in (problem.x_block, problem.w_block) if block)
@@ -287,4 +304,4 @@ def _fit(problem: LinearProblem, tile_m: int, tile_n: int) -> LinearConfig:
     most_stages = 5 if hardware.vendor == "nvidia" else 2
     # Operands that are widened pass through shared memory once more.
     stages = min(hardware.shared_memory // stage_bytes - 2, most_stages)
-    return LinearConfig(tile_m, tile_n, tile_k, 8 if tile_m == 128 else 4, max(stages, 1))
+    return LinearConfig(tile_m, tile_n, tile_k, 8 if tile_m >= 128 else 4, max(stages, 1))

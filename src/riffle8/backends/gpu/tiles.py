@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+_BAND = tl.constexpr(8)
+
 
 @triton.jit
 def await_inputs(DEPENDENT_LAUNCH: tl.constexpr) -> None:
@@ -14,13 +16,11 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 
 
 @triton.jit
-def tile_position(
-    tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr = 8
-) -> tl.tuple:
+def tile_position(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
     """Walks the output in bands of rows, so that tiles in flight share their operands in L2."""
-    first_row = tile // (BAND * column_tiles) * BAND
-    band_rows = tl.minimum(row_tiles - first_row, BAND)
-    within = tile % (BAND * column_tiles)
+    first_row = tile // (_BAND * column_tiles) * _BAND
+    band_rows = tl.minimum(row_tiles - first_row, _BAND)
+    within = tile % (_BAND * column_tiles)
     return first_row + within % band_rows, within // band_rows
 
 

@@ -10,6 +10,7 @@ from riffle8.problem import GroupedLinearProblem, LinearProblem
 _SHARED_BYTES = 224 * 1024  # the rest of an SM's is for barriers and the epilogue's terms
 _BATCH_CHUNKS = 4  # 16 bytes of each row's block scales
 _FEWEST_SPLIT_CHUNKS = 8
+_BYTES_PER_NANOSECOND = 3000
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,6 @@ class LargeMConfig:
     depth: int  # chunks of K in a stage; their products are in flight together
     stages: int
     splits: int = 1  # of K, among programs
-    band: int = 8
 
     @property
     def consumers(self) -> int:
@@ -59,8 +59,8 @@ class _Times(NamedTuple):
 
 
 _TIMES = {
-    _filled(256, 128, 1): _Times(705, 780, 670, 1500),
-    _filled(128, 128, 2): _Times(365, 430, 380, 700),
+    _filled(256, 128, 1): _Times(720, 785, 655, 2000),
+    _filled(128, 128, 2): _Times(365, 392, 380, 700),
     _filled(128, 128, 1): _Times(380, 410, 345, 700),
     _filled(128, 64, 2): _Times(240, 270, 240, 400),
     _filled(64, 128, 2): _Times(270, 280, 270, 400),
@@ -73,29 +73,17 @@ def candidate_configs(problem: LinearProblem) -> list[LargeMConfig]:
     found = []
     for config in _tilings(problem):
         found.append(config)
-        if (
-            problem.m >= 1024
-            and config.tile_n == 128 <= config.tile_m
-            and problem.k in (4096, 14336)
-            and not problem.scales_vary_along_k
-        ):
-            found.append(replace(config, band=2))
         for split in (replace(config, splits=splits) for splits in (2, 4, 8)):
-            fits_one_wave = split.tiles(problem) <= problem.hardware.processors
-            is_worth_it = (
-                2 * split.tiles(problem) > problem.hardware.processors or split.splits == 8
-            )
-            if (
-                fits_one_wave
-                and is_worth_it
-                and split.steps(problem) * split.depth >= _FEWEST_SPLIT_CHUNKS
-            ):
+            is_long = split.steps(problem) * split.depth >= _FEWEST_SPLIT_CHUNKS
+            if is_long and split.tiles(problem) <= problem.hardware.processors:
                 found.append(split)
     return found
 
 
 def default_config(problem: LinearProblem) -> LargeMConfig:
-    return min(candidate_configs(problem), key=lambda each: _time(problem, each))
+    return min(
+        candidate_configs(problem), key=lambda each: _time(problem, each, each.tiles(problem))
+    )
 
 
 def grouped_configs(problem: GroupedLinearProblem) -> list[LargeMConfig]:
@@ -112,7 +100,7 @@ def grouped_default(problem: GroupedLinearProblem) -> LargeMConfig:
         # A group's last tile is half empty on average, and a tile of two parts can skip one.
         row_tiles = groups * max(rows / config.tile_m + 0.5 / config.parts, 1)
         tiles = row_tiles * ceil_div(product.n, config.tile_n)
-        return _compute_time(product, config, math.ceil(tiles))
+        return _time(product, config, math.ceil(tiles), groups)
 
     return min(grouped_configs(problem), key=time)
 
@@ -143,19 +131,26 @@ def _tilings(problem: LinearProblem) -> list[LargeMConfig]:
     ]
 
 
-def _compute_time(problem: LinearProblem, config: LargeMConfig, tiles: int) -> float:
-    times = _TIMES[replace(config, splits=1, band=8)]
+def _time(problem: LinearProblem, config: LargeMConfig, tiles: int, weights: int = 1) -> float:
+    """Nanoseconds for this many tiles, which read this many weights between them."""
+    times = _TIMES[replace(config, splits=1)]
     chunk = times.in_place if problem.is_integer or problem.fast_accum else times.by_chunk
     chunk = times.with_blocks if problem.scales_vary_along_k else chunk
-    waves = ceil_div(tiles, problem.hardware.processors)
-    time = waves * (config.steps(problem) * config.depth * chunk + times.per_tile)
-    # At length, the smaller tiles are held back by L2 and by the power that it takes.
-    return time * (1.1 if config.parts == 1 and problem.m > 1024 and waves > 4 else 1.0)
+    multiplying = config.steps(problem) * config.depth * chunk + times.per_tile
+    reading = weights * problem.n * problem.padded_k / tiles / _BYTES_PER_NANOSECOND
 
+    def wave(size: int) -> float:
+        # A soft maximum: even where memory sets the pace, the faster tiling ends a little sooner.
+        return (multiplying**6 + (size * reading) ** 6) ** (1 / 6) if size else 0.0
 
-def _time(problem: LinearProblem, config: LargeMConfig) -> float:
-    reading = problem.n * problem.padded_k / 3000 * 132 / problem.hardware.processors
-    # A soft maximum: even where memory sets the pace, the faster tiling ends a little sooner.
-    time = (_compute_time(problem, config, config.tiles(problem)) ** 4 + reading**4) ** 0.25
-    workspace = 4 * config.splits * problem.m * problem.n
-    return time + (2000 + workspace / 1000 if config.splits > 1 else 0)
+    full, rest = divmod(tiles, problem.hardware.processors)
+    time = full * wave(problem.hardware.processors) + wave(rest)
+    time += min(config.tile_m * config.tile_n, 128 * 64) / 10  # nothing hides the last store
+    # Smaller tiles read more from L2. The power for that lowers the clock in time, and rows of x
+    # that straddle its lines add to it.
+    is_long = time > (1e5 if problem.scales_vary_along_k else 2.4e5)
+    if config.parts == 1 and problem.m > 256 and (is_long or problem.k % 128):
+        time *= 1.1
+    if config.splits > 1:
+        time += 2000 + 4 * config.splits * problem.m * problem.n / 1000
+    return time

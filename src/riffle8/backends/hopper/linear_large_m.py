@@ -69,7 +69,6 @@ class _Constants:
     w_blocks: Blocks
     box_rows: int  # of one copy of x
     boxes: int
-    band: int  # of row tiles, which are walked together
     batch_steps: int  # whose block scales are copied at once
     scale_buffers: int  # for such batches; 0 without block scales
     w_scales: int  # for each chunk of a tile
@@ -320,7 +319,6 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
         max(next_power_of_two(experts or 1), 32),
         *Blocks.of(problem),
         *config.boxes(problem),
-        config.band,
         *scale_batches(problem, config),
         w_scales(problem, config),
         Epilogue.of(problem),

@@ -152,10 +152,13 @@ class WeightOnlyLinear(TritonKernel[LinearProblem, WeightOnlyConfig, LinearLaunc
         return declines_weights(problem)
 
     def default_config(self, problem: LinearProblem) -> WeightOnlyConfig:
-        if is_brief(problem):  # small programs leave room for the next kernel's to start
-            return WeightOnlyConfig(_tile_m(problem), 16, 4)
+        tile_m, tiles_per_sm = _tile_m(problem), problem.n / 16 / problem.hardware.processors
+        if tiles_per_sm <= 1:
+            return WeightOnlyConfig(tile_m, 16, 8)
+        if tiles_per_sm <= 3 and is_brief(problem):  # leaves room for the next kernel to start
+            return WeightOnlyConfig(tile_m, 16, 4)
         # Each program reads all of x, so more rows want a taller tile.
-        return WeightOnlyConfig(_tile_m(problem), 16 if problem.m <= 8 else 32, 8)
+        return WeightOnlyConfig(tile_m, 16 if tile_m == 8 else 32, 8)
 
     def configs(self, problem: LinearProblem) -> Sequence[WeightOnlyConfig]:
         return [

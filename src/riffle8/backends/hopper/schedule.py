@@ -34,7 +34,7 @@ def locate(tile: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> gl.tuple:
         expert = gl.sum(is_past.to(gl.int32), 0)
         start, end = gl.max(gl.where(is_past, ends, 0), 0), gl.min(gl.where(is_past, m, ends), 0)
         tile -= gl.max(gl.where(is_past, tiles_so_far, 0), 0)
-    row, column = tile_position(tile, gl.cdiv(end - start, C.config.tile_m), column_tiles, C.band)
+    row, column = tile_position(tile, gl.cdiv(end - start, C.config.tile_m), column_tiles)
     return start + row * C.config.tile_m, end, column * C.config.tile_n, expert, split
 
 

@@ -8,7 +8,6 @@ from riffle8.problem import LinearProblem
 
 # The shared memory that a program may take if this many are to fit on an SM.
 _SHARED_BYTES = {1: 223 * 1024, 2: 110 * 1024, 3: 72 * 1024}
-_MOST_COLUMNS = 64  # wider products take more time than the fold saves
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class SmallMConfig:
 def default_config(problem: LinearProblem, *, resident: bool) -> SmallMConfig:
     """`resident` says that all of x is kept in shared memory, and not streamed beside w."""
     tile_m, processors = _tile_m(problem, resident), problem.hardware.processors
-    if tile_m <= 8 and is_brief(problem):
+    if tile_m <= 8 and is_brief(problem) and ceil_div(problem.n, 16) > processors:
         # Two programs on an SM hide each other's waits, and room for a third lets the next kernel
         # fetch its weights meanwhile.
         one_tile_each = ceil_div(problem.n, 16) <= 2 * processors
@@ -54,7 +53,7 @@ def default_config(problem: LinearProblem, *, resident: bool) -> SmallMConfig:
         return rounds * (64 // fold + tile_m / 2)  # x comes from L2, at half the cost
 
     fold = min(_folds(tile_m), key=bytes_for_an_sm)
-    depth = 4 if resident or (is_brief(problem) and tile_m <= 16) else 2
+    depth = 4 if resident or (is_brief(problem) and fold == 2) else 2
     return _filled(problem, SmallMConfig(tile_m, fold, depth, 0), 1, resident)
 
 
@@ -74,7 +73,7 @@ def _tile_m(problem: LinearProblem, resident: bool) -> int:
 
 
 def _folds(tile_m: int) -> list[int]:
-    return [fold for fold in (1, 2, 4) if min(2 * tile_m, 16) <= fold * tile_m <= _MOST_COLUMNS]
+    return [fold for fold in (1, 2, 4) if min(2 * tile_m, 16) <= fold * tile_m]
 
 
 def _filled(
