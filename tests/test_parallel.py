@@ -40,9 +40,9 @@ def with_biases(family="llama", **changes):
     return model
 
 
-def assert_holds_its_share(part, whole):
+def assert_holds_its_share(part, whole, count=None):
     """Of every matrix but routers and DeepSeek's latents; two key heads go no further than two."""
-    count, wholes = dist.get_world_size(), dict(whole.named_parameters())
+    count, wholes = count or dist.get_world_size(), dict(whole.named_parameters())
     for name, parameter in part.named_parameters():
         size = wholes[name].numel()
         if parameter.dim() > 1 and not name.endswith("gate.weight") and "_a_proj" not in name:
@@ -101,13 +101,13 @@ def test_rounded_inputs_agree_within_their_own_noise(count):
 
 
 def follow_other_plans():
-    # The first gathers q, k and v for norms across heads; the second has a sink for each head.
-    for family, changes in [("olmo2", {}), ("gpt_neox", {}), ("gpt_oss", {"num_local_experts": 4})]:
-        whole = r8.quantize_model(tiny_model(family, **changes), ROWS, skip=["*.mlp"])
-        part = r8.parallelize(
-            copy.deepcopy(whole), dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        )
+    # The first gathers q, k and v for norms across heads; the last has a sink for each head.
+    grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    for family in ("olmo2", "gpt_neox", "granite_swa"):
+        whole = r8.quantize_model(tiny_model(family), ROWS)
+        part = r8.parallelize(copy.deepcopy(whole), grid)
         assert relative_error(logits(part), logits(whole)) < 1e-5, family
+        assert_holds_its_share(part, whole, 2)
 
 
 def test_other_plans_on_a_mesh_of_two_dimensions():

@@ -1,7 +1,7 @@
 """Tensor parallelism: each rank keeps a slice of every large weight, as a plain local tensor.
 
-`plan` decides the slices, `weights` takes them, `layers` exchanges the results between ranks, and
-`sampling` keeps the ranks on the same text.
+`plan` and `heads` decide the slices, `weights` takes them, `layers` exchanges the results between
+ranks, and `sampling` keeps the ranks on the same text.
 """
 
 from typing import Any, TypeVar

@@ -51,6 +51,11 @@ class Ranks:
         rank = self.rank if rank is None else rank
         return range(rank * size // self.count, (rank + 1) * size // self.count)
 
+    def even_share(self, size: int, what: str) -> range:
+        if size % self.count:
+            raise ValueError(f"{what} cannot be split evenly among {self.count} ranks")
+        return self.share(size)
+
     def sum(self, partial: Tensor) -> Tensor:
         """The sum over all ranks. `partial` may be overwritten."""
         return _without_gradient(self._sum, partial)
