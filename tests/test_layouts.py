@@ -97,6 +97,14 @@ def test_amds_libraries_have_the_same_bytes(name, rows, dtype):
     assert same_bits(r8.from_codes(theirs, scale, block, layout=name).codes, codes)
 
 
+def test_from_codes_takes_a_k_that_aiter_left_unpadded():
+    codes = torch.randint(-128, 128, (32, 96), dtype=torch.int8)
+    theirs = codes.view(2, 16, 6, 16).transpose(1, 2).reshape(32, 96)
+    w = r8.from_codes(theirs, 1.0, "tensor", layout="mfma16", shape=(32, 96))
+    assert w.packed.shape == (32, 128)
+    assert torch.equal(w.codes, codes)
+
+
 def test_from_codes_clears_what_the_padding_held():
     nans = torch.full((16, 64), 0x7F, dtype=torch.uint8)
     nans[0, 0] = 0x38

@@ -93,7 +93,7 @@ def from_codes(
     logical = tuple(codes.shape if shape is None else shape)
     if len(logical) not in (2, 3) and not (order.is_plain and logical):
         raise ValueError(f"codes in the {layout} layout cannot have shape {logical}")
-    padded = order.padded_shape(logical, codes.itemsize)
+    padded = order.incoming_shape(logical, codes)
     is_flat = codes.dim() < len(padded) and codes.numel() == torch.Size(padded).numel()
     if tuple(codes.shape) != padded and not is_flat:
         raise ValueError(
