@@ -107,7 +107,11 @@ def test_fp8_is_the_devices_own_dialect():
             assert r8.quantize(torch.ones(1, 1), "fp8").codes.dtype == dtype
 
 
-def default_cdna_builds(arch, dtype, block="row", layout=None, row_counts=range(1, 4097)):
+# Past 64, a configuration depends on M only through its count of tiles, which are 64 rows or more.
+EVERY_M = (*range(1, 65), *range(128, 4097, 64))
+
+
+def default_cdna_builds(arch, dtype, block="row", layout=None, row_counts=EVERY_M):
     hardware = r8.capabilities(arch)
     dtype = hardware.fp8 if dtype == "fp8" else dtype
     builds = default_builds(
@@ -155,7 +159,7 @@ def test_a_few_rows_occupy_every_compute_unit(arch):
 @pytest.mark.parametrize("arch", CDNA)
 def test_a_new_m_seldom_compiles_anything(arch):
     hardware = r8.capabilities(arch)
-    assert len(default_builds(product(hardware, m, INT8) for m in range(1, 5000, 3))) <= 10
+    assert len(default_builds(product(hardware, m, INT8) for m in EVERY_M)) <= 10
 
 
 def test_the_docs_list_every_architecture():

@@ -13,6 +13,7 @@ from support import (
     relative_error,
     tiny_model,
 )
+from test_experts import layer, one_by_one, routed
 from test_fused_quantizers import assert_quantizes, normalized
 
 import riffle8 as r8
@@ -81,6 +82,16 @@ def test_the_fused_silu(amd, is_fp8, shape, block, float_dtype):
     q = r8.silu_mul_quantize(gate, up, dtype, block)
     assert len(amd.launches) == 1
     assert_quantizes(q, F.silu(gate.double()) * up, dtype, block)
+
+
+@matrix
+def test_experts_are_multiplied_from_the_same_layout(amd):
+    experts, inputs = layer(), routed(9)
+    amd.launches.clear()
+    y = experts(*inputs)
+    assert experts.down_proj.layout_name == "mfma16"
+    assert "grouped_linear" in launched(amd)
+    assert relative_error(y, one_by_one(experts, *inputs)) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from support import E4M3, E4M3_FNUZ, assert_same_packed, packed_weight, same_bits
+from support import CDNA, E4M3, E4M3_FNUZ, assert_same_packed, packed_weight, same_bits
 
 import riffle8 as r8
+from riffle8.hardware import capabilities_of
 from riffle8.layouts import LAYOUTS
 
 each_layout = pytest.mark.parametrize("name", LAYOUTS)
@@ -104,10 +105,11 @@ def test_from_codes_clears_what_the_padding_held():
     assert w.packed.view(torch.uint8).count_nonzero() == 1
 
 
-def test_auto_leaves_a_16_bit_weight_plain(device):
+def test_auto_leaves_a_16_bit_weight_plain_where_no_kernel_gains(device):
+    expected = "mfma16" if capabilities_of(torch.device(device)).arch in CDNA else "plain"
     values = torch.randn(20, 30, device=device, dtype=torch.bfloat16)
     w = r8.preshuffle(values)
-    assert (w.layout_name, w.scale, w.inputs) == ("plain", None, None)
+    assert (w.layout_name, w.scale, w.inputs) == (expected, None, None)
     assert same_bits(w.codes, values)
 
 

@@ -11,6 +11,7 @@ from support import assert_product, kernels
 
 import riffle8 as r8
 from riffle8 import backends
+from riffle8.hardware import Capabilities
 from riffle8.ops import safety_net
 
 pytest.importorskip("triton")
@@ -83,3 +84,19 @@ def test_hardware_that_has_been_run_is_not_tried(arch):
     with emulate(arch), mock.patch.object(safety_net, "_first_fault") as trial:
         r8.preshuffle(quantized(48))
     trial.assert_not_called()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_this_gpu_passes_the_trial_even_where_waiting_is_an_error(dtype, monkeypatch):
+    w = r8.quantize(torch.randn(48, 128, device="cuda"), dtype)
+    monkeypatch.setattr(Capabilities, "has_been_run", False)
+    monkeypatch.setattr(safety_net, "_tried", set())
+    monkeypatch.setattr(backends, "_ruled_out", {})
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        r8.preshuffle(w)
+        assert torch.cuda.get_sync_debug_mode() == 2
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (len(safety_net._tried), backends._ruled_out) == (1, {})

@@ -23,6 +23,7 @@ from riffle8.problem import (
     QuantizeLinearProblem,
     QuantizeProblem,
     RotaryProblem,
+    RouteProblem,
     ScatterQuantizeProblem,
     SiluQuantizeProblem,
     SortProblem,
@@ -83,6 +84,7 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
     yield NormQuantizeProblem(inputs, half, None, has_residual=True)
     yield SiluQuantizeProblem(inputs, row_stride=2 * k)
     yield RotaryProblem(hardware, 1, m, _HEADS, half, _HEADS.head_size, 1, 4096, True, False)
+    yield RouteProblem(hardware, m, _EXPERTS, _TOP_K, True, half, torch.float32)
     yield SortProblem(hardware, m * _TOP_K, _EXPERTS, torch.int64)
     yield ScatterQuantizeProblem(inputs, _TOP_K)
     yield GroupedLinearProblem(replace(product, m=m * _TOP_K), _EXPERTS)
