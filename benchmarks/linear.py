@@ -59,13 +59,18 @@ def theirs(measured: Profile, names: tuple[str, ...]) -> float:
 
 
 def print_speedups(case: Case, by_m: dict[int, list[Profile]]) -> None:
-    shapes = (f"{n} x {k} |" for n, k in LLAMA_3_8B)
-    print("| M |", *shapes, "Speed-up | Over bf16 |\n" + "| --- " * 7 + "|")
+    columns = {"Speed-up": case.peers}
+    if case.peers == SCALED_MM:
+        columns["Over row scales"] = SCALED_MM[:1]
+    if case.peers != ("bf16",):
+        columns["Over bf16"] = ("bf16",)
+    titles = ["M", *(f"{n} x {k}" for n, k in LLAMA_3_8B), *columns]
+    print("|", " | ".join(titles), "|\n" + "| --- " * len(titles) + "|")
     for m, row in by_m.items():
         cells = (f"{ours(each):.1f} / {theirs(each, case.peers):.1f} |" for each in row)
         speedups = (
             geometric_mean(theirs(each, names) / ours(each) for each in row)
-            for names in (case.peers, ("bf16",))
+            for names in columns.values()
         )
         print(f"| {m} |", *cells, *(f"{each:.2f}x |" for each in speedups))
     ratios = [theirs(each, case.peers) / ours(each) for row in by_m.values() for each in row]

@@ -12,7 +12,6 @@ from support import tiny_model
 import riffle8 as r8
 from riffle8.checkpoints.files import StoredTensor
 from riffle8.checkpoints.shards import ShardWriter
-from riffle8.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -21,17 +20,6 @@ def folder(tmp_path_factory):
     write_tokenizer(path)
     tiny_model().save_pretrained(path)
     return str(path)
-
-
-@pytest.fixture
-def riffle8(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["riffle8", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_generate_streams_the_text_and_reports_speed_and_memory(riffle8, folder):

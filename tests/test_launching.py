@@ -24,7 +24,7 @@ def test_one_preshuffled_weight_serves_every_m(dtype):
     w = packed_weight(4096, 4096, "cuda", dtype)
     for m, names in [
         (1, ["hopper.quantize_linear_small_m"]),
-        (8, ["gpu.quantize", "hopper.linear_small_m"]),
+        (16, ["gpu.quantize", "hopper.linear_small_m"]),
         (4096, ["gpu.quantize", "hopper.linear_large_m"]),
     ]:
         x = floats(m, 4096)

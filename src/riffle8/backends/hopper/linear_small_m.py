@@ -45,7 +45,7 @@ from riffle8.backends.gpu.program import (
     pointer,
 )
 from riffle8.backends.hopper.compat import barrier, copy_to_shared
-from riffle8.backends.hopper.operands import declines_codes, is_brief, row_bytes, with_aligned_rows
+from riffle8.backends.hopper.operands import declines_codes, row_bytes, with_aligned_rows
 from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -245,9 +245,6 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
     def declines(self, problem: LinearProblem) -> str | None:
         if problem.m > _MOST_ROWS:
             return f"is for at most {_MOST_ROWS} rows"
-        filling = ceil_div(problem.n, 32) / problem.hardware.processors
-        if problem.m > 8 and is_brief(problem) and 0.75 < filling <= 1:
-            return "the large-M kernel is faster here, with one narrow tile for each SM"
         return _declines(problem)
 
     def default_config(self, problem: LinearProblem) -> SmallMConfig:

@@ -23,6 +23,7 @@ from riffle8.nn.generation.fingerprint import fingerprint, hooked_module
 from riffle8.nn.generation.lookahead import with_lookahead
 from riffle8.nn.generation.static_cache import why_not_static
 from riffle8.nn.generation.step_graph import StepGraph, capacity_for
+from riffle8.nn.parallel.layers import is_sharded
 from riffle8.tensor import PackedTensor
 
 logger = logging.getLogger("riffle8")
@@ -128,6 +129,8 @@ class _Decoder:
             try:
                 graph = StepGraph(self._forward, inputs, name, capacity)
             except torch.OutOfMemoryError:
+                if is_sharded(self._model):  # the other ranks would go on without this one
+                    raise
                 return self._decline("there is no memory for a static cache")
             except Exception as error:  # a fault of the model's own will recur in the plain call
                 self._graphs.failure = f"{type(error).__name__}: {error}"

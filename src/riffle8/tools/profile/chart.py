@@ -43,7 +43,10 @@ def draw(report: dict[str, Any], path: Path) -> None:
             _draw_speedups(axes, sorted(problems, key=lambda each: each["m"]))
         else:
             _draw_times(axes, problems[0])
-        axes.legend(frameon=False, fontsize="small")
+    # The panels draw the same lines.
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False
+    )
     figure.savefig(path, dpi=110)
 
 
