@@ -19,13 +19,16 @@ def runnable_sets():
 
 
 def emulated_sets():
-    return [each for each in runnable_sets() if each.name not in installed_cores()]
+    """AVX2 is enough to emulate all the others, if slowly."""
+    missing = [each for each in INSTRUCTION_SETS if each.name not in installed_cores()]
+    return missing if "avx2" in installed_cores() else []
 
 
 def build(folder, instruction_sets, flags=()):
     header = str(Path(__file__).with_name("core_for_tests.h"))
     is_x86 = any(each.features for each in instruction_sets)
-    forbidden = [f"-mno-{feature}" for feature in _EMULATED if is_x86]
+    absent = _EMULATED if "avx512_base" in installed_cores() else (*_EMULATED, "avx512f")
+    forbidden = [f"-mno-{feature}" for feature in absent if is_x86]
     compile_library(folder / LIBRARY, ["-include", header, *forbidden, *flags], instruction_sets)
 
 
