@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from riffle8.backends.gpu.tiles import scale_row
 from riffle8.backends.hopper.compat import barrier, copy_to_shared
-from riffle8.backends.hopper.schedule import count_tiles, locate, rows_of
+from riffle8.backends.hopper.schedule import Place, Sizes, count_tiles, locate, rows_of
 
 _MATRIX = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -43,10 +43,16 @@ def expert_scales(
 
 
 @gluon.jit
-def produce_scales(scale_ptrs: gl.tuple, ring: gl.tuple, sizes: gl.tuple, C: gl.constexpr) -> None:
+def produce_scales(
+    scale_ptrs: gl.tuple,
+    filled: gl.shared_memory_descriptor,
+    emptied: gl.shared_memory_descriptor,
+    buffers: gl.tuple,
+    sizes: Sizes,
+    C: gl.constexpr,
+) -> None:
     STAGES: gl.constexpr = C.config.stages
     if C.scale_buffers > 0:
-        _, _, filled, emptied, buffers = ring
         turn = 0
         for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
             place = locate(tile, sizes, C)
@@ -66,8 +72,8 @@ def produce_scales(scale_ptrs: gl.tuple, ring: gl.tuple, sizes: gl.tuple, C: gl.
 def _fetch_batch(
     scale_ptrs: gl.tuple,
     buffers: gl.tuple,
-    place: gl.tuple,
-    sizes: gl.tuple,
+    place: Place,
+    sizes: Sizes,
     index: gl.tensor,
     step: gl.tensor,
     C: gl.constexpr,
@@ -75,13 +81,12 @@ def _fetch_batch(
     CHUNKS: gl.constexpr = C.batch_steps * C.config.depth
     RUNS: gl.constexpr = C.config.tile_m // 64
     COPY: gl.constexpr = gl.BlockedLayout([1, 1], [CHUNKS, 32 // CHUNKS], [1, 1], [0, 1])
-    m, n = sizes[0], sizes[1]
-    _, _, first_column, expert, split = place
-    chunk = (split * C.steps + step) * C.config.depth
+    m, n = sizes.m, sizes.n
+    chunk = (place.split * C.steps + step) * C.config.depth
     chunk += gl.arange(0, CHUNKS, gl.SliceLayout(1, COPY))[:, None]
     if C.w_blocks.count > 1:
-        column = first_column + gl.arange(0, C.w_scales, gl.SliceLayout(0, COPY))[None, :]
-        scales = expert_scales(scale_ptrs[1], expert, n, C)
+        column = place.first_column + gl.arange(0, C.w_scales, gl.SliceLayout(0, COPY))[None, :]
+        scales = expert_scales(scale_ptrs[1], place.expert, n, C)
         _copy(buffers[1].index(index), scales, column, n, chunk, C.w_blocks)
     if C.x_blocks.count > 1:
         # Unrolled, this would keep more addresses than the warp has registers.

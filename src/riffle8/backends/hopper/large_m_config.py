@@ -146,11 +146,11 @@ def _time(problem: LinearProblem, config: LargeMConfig, tiles: int, weights: int
     full, rest = divmod(tiles, problem.hardware.processors)
     time = full * wave(problem.hardware.processors) + wave(rest)
     time += min(config.tile_m * config.tile_n, 128 * 64) / 10  # nothing hides the last store
-    # Smaller tiles read more from L2. The power for that lowers the clock in time, and rows of x
-    # that straddle its lines add to it.
+    # Smaller tiles read more from L2, which was seen to slow them in long products, and where rows
+    # of x straddle its lines.
     is_long = time > (1e5 if problem.scales_vary_along_k else 2.4e5)
     if config.parts == 1 and problem.m > 256 and (is_long or problem.k % 128):
         time *= 1.1
-    if config.splits > 1:
+    if config.splits > 1:  # a second launch, which reads the float32 sums
         time += 2000 + 4 * config.splits * problem.m * problem.n / 1000
     return time

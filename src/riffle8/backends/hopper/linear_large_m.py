@@ -12,16 +12,12 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from riffle8.backends.gpu.epilogue import (
     Epilogue,
-    apply_terms,
-    column_terms,
-    finish,
     operand_arguments,
-    row_terms,
     stored_dtype,
 )
 from riffle8.backends.gpu.program import (
@@ -33,8 +29,8 @@ from riffle8.backends.gpu.program import (
     size_like,
 )
 from riffle8.backends.gpu.split_k import sums_dtype, then_add_splits
-from riffle8.backends.hopper.block_scales import expert_scales, produce_scales
-from riffle8.backends.hopper.compat import tma_store
+from riffle8.backends.hopper.block_scales import produce_scales
+from riffle8.backends.hopper.consumer import Vectors, consume
 from riffle8.backends.hopper.descriptors import TileMap
 from riffle8.backends.hopper.large_m_config import (
     LargeMConfig,
@@ -48,10 +44,8 @@ from riffle8.backends.hopper.ring import (
     fetch_weights,
     make_ring,
     produce,
-    sum_by_chunk,
-    sum_in_place,
 )
-from riffle8.backends.hopper.schedule import box_start, count_tiles, locate, rows_of
+from riffle8.backends.hopper.schedule import Sizes, locate
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
@@ -80,137 +74,6 @@ class _Constants:
 
 
 @gluon.jit
-def _store(
-    y: gl.tensor,  # 64 lanes of a tile
-    out: gl.base_value,
-    staging: gl.shared_memory_descriptor,
-    place: gl.tuple,
-    LANE: gl.constexpr,
-    m: gl.tensor,
-    n: gl.tensor,
-    C: gl.constexpr,
-) -> None:
-    first_row, _, first_column, _, split = place
-    if C.store_width == 0:
-        tma.store_wait(0)  # for the staging buffer
-        staging.store(y.to(out.dtype))
-        fence_async_shared()
-        # Rows that a tile repeats are written twice, with the same bits.
-        tma_store(out, [box_start(first_row, 0, m, C) + LANE, first_column], staging)
-    else:
-        y = y.to(out.dtype.element_ty)
-        if y.dtype.primitive_bitwidth < 32:  # as they lie, four threads would not fill a sector
-            ACROSS: gl.constexpr = min(C.config.tile_n // C.store_width, 32)
-            ROWS: gl.constexpr = gl.BlockedLayout(
-                [1, C.store_width], [32 // ACROSS, ACROSS], [4, 1], [1, 0]
-            )
-            y = gl.convert_layout(y, ROWS)
-        lane = LANE + gl.arange(0, 64, gl.SliceLayout(1, y.type.layout))[:, None]
-        row, is_own = rows_of(place, lane, m, C)
-        column = first_column + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
-        gl.store(out + (split * m + row).to(gl.int64) * n + column, y, is_own & (column < n))
-
-
-@gluon.jit
-def _spread(
-    term: gl.tensor, NEUTRAL: gl.constexpr, IS_GIVEN: gl.constexpr, LAYOUT: gl.constexpr
-) -> gl.tensor:
-    """Gluon would take even a constant through shared memory."""
-    if IS_GIVEN:
-        term = gl.convert_layout(term, LAYOUT)
-    else:
-        term = gl.full(term.shape, NEUTRAL, term.dtype, LAYOUT)
-    return term
-
-
-@gluon.jit
-def _consume_tile(
-    ring: gl.tuple,
-    out: gl.base_value,
-    staging: gl.shared_memory_descriptor,
-    vectors: gl.tuple,
-    sizes: gl.tuple,
-    place: gl.tuple,
-    turn: gl.tensor,
-    LANE: gl.constexpr,  # the first of this consumer's 64 in a tile; a second part lies 128 on
-    PARTS: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    TILE_N: gl.constexpr = C.config.tile_n
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_N, 32])
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, MMA)
-    COMPACT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    x_scale_ptr, x_zero_point_ptr, w_scale_ptr, w_sums_ptr, bias_ptr = vectors[:5]
-    m, n, offsets_ptr = sizes
-    first_column, expert = place[2], place[3]
-    lane = LANE + gl.arange(0, 64, gl.SliceLayout(1, MMA))
-
-    # Asked for now, the epilogue's terms have arrived when the sums are ready. Those of the
-    # columns wait in one register each.
-    of_rows = ()
-    for part in gl.static_range(PARTS):
-        row = gl.minimum(rows_of(place, lane + part * 128, m, C)[0], m - 1)
-        of_rows += (row_terms(x_scale_ptr, x_zero_point_ptr, row, C.epilogue),)  # type: ignore[assignment]
-    w_scale, code_sum, bias = column_terms(
-        expert_scales(w_scale_ptr, expert, n, C),
-        None if w_sums_ptr is None else w_sums_ptr + gl.minimum(expert, C.experts - 1) * n,
-        bias_ptr,
-        gl.minimum(first_column + gl.arange(0, TILE_N, COMPACT), n - 1),
-        C.epilogue,
-    )
-
-    zeros = gl.zeros([64, TILE_N], gl.int32 if C.is_integer else gl.float32, MMA)
-    if C.sums_by_chunk:
-        sums = sum_by_chunk(ring, turn, zeros, LANE, PARTS, C)
-    else:
-        sums = sum_in_place(ring, turn, zeros, LANE, PARTS, C)
-
-    of_columns = (
-        _spread(w_scale, 1, C.epilogue.scales_columns, COLUMNS),
-        _spread(code_sum, 0, C.epilogue.shifts, COLUMNS),
-        _spread(bias, 0, bias_ptr is not None, COLUMNS),
-    )
-    for part in gl.static_range(PARTS):
-        y = sums[part]
-        if C.config.splits == 1:
-            y = apply_terms(y, of_rows[part], of_columns, 0, C.epilogue)
-            if offsets_ptr is not None:
-                y = gl.where(expert < C.experts, y, 0.0)
-            is_own = rows_of(place, lane + part * 128, m, C)[1]
-            inside = is_own[:, None] & (first_column + gl.arange(0, TILE_N, COLUMNS) < n)[None, :]
-            y = finish(y, inside, vectors[5], vectors[6], C.epilogue.output)
-        _store(y, out, staging.index(LANE // 64), place, LANE + part * 128, m, n, C)
-
-
-@gluon.jit
-def _consume(
-    ring: gl.tuple,
-    out: gl.base_value,
-    staging: gl.shared_memory_descriptor,
-    vectors: gl.tuple,
-    sizes: gl.tuple,
-    LANE: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    PARTS: gl.constexpr = C.config.parts
-    # Never make `turn` the bound of a loop: Triton 3.6 then takes it for dead, and it stays 0.
-    turn = 0
-    for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
-        place = locate(tile, sizes, C)
-        if PARTS == 2 and sizes[2] is not None and C.boxes == 1:
-            # Half of the groups end in a tile's first part.
-            if place[1] - box_start(place[0], 0, sizes[0], C) <= 128:
-                _consume_tile(ring, out, staging, vectors, sizes, place, turn, LANE, 1, C)
-            else:
-                _consume_tile(ring, out, staging, vectors, sizes, place, turn, LANE, 2, C)
-        else:
-            _consume_tile(ring, out, staging, vectors, sizes, place, turn, LANE, PARTS, C)
-        turn += C.steps
-    if C.store_width == 0:
-        tma.store_wait(0)
-
-
-@gluon.jit
 def _linear_large_m_kernel(
     x_map: tma.tensor_descriptor,  # [m, K]
     x_scale_ptr: gl.tensor,  # the vectors are those of LinearOperands
@@ -227,11 +90,11 @@ def _linear_large_m_kernel(
     n: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    ring, sizes = make_ring(x_map, w_map, C), (m, n, offsets_ptr)
+    ring, sizes = make_ring(x_map, w_map, C), Sizes(m, n, offsets_ptr)
     if C.store_width == 0:
         staging = gl.allocate_shared_memory(out.dtype, [2, 64, C.config.tile_n], out.layout)
     else:
-        staging = ring[2]  # never touched
+        staging = ring.filled  # never touched
     if C.early_steps > 0:
         place = locate(gl.program_id(0), sizes, C)
         for step in range(C.early_steps):
@@ -239,7 +102,7 @@ def _linear_large_m_kernel(
     gdc_wait()
     gdc_launch_dependents()
 
-    vectors = (
+    vectors = Vectors(
         x_scale_ptr,
         x_zero_point_ptr,
         w_scale_ptr,
@@ -251,15 +114,16 @@ def _linear_large_m_kernel(
     UPPER: gl.constexpr = 0
     LOWER: gl.constexpr = 64
     REGISTERS: gl.constexpr = C.producer_registers
+    _, _, filled, emptied, buffers = ring
     scale_ptrs = (x_scale_ptr, w_scale_ptr)
     # The last lists are the further partitions' warps and registers. The first gets what is left.
     if C.config.consumers == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, out, staging, vectors, sizes, UPPER, C)),
-                (_consume, (ring, out, staging, vectors, sizes, LOWER, C)),
+                (consume, (ring, out, staging, vectors, sizes, UPPER, C)),
+                (consume, (ring, out, staging, vectors, sizes, LOWER, C)),
                 (produce, (x_map, w_map, ring, sizes, C)),
-                (produce_scales, (scale_ptrs, ring, sizes, C)),
+                (produce_scales, (scale_ptrs, filled, emptied, buffers, sizes, C)),
             ],
             [4, 1, 1],
             [252 - REGISTERS // 2, REGISTERS, REGISTERS],
@@ -267,9 +131,9 @@ def _linear_large_m_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, out, staging, vectors, sizes, UPPER, C)),
+                (consume, (ring, out, staging, vectors, sizes, UPPER, C)),
                 (produce, (x_map, w_map, ring, sizes, C)),
-                (produce_scales, (scale_ptrs, ring, sizes, C)),
+                (produce_scales, (scale_ptrs, filled, emptied, buffers, sizes, C)),
             ],
             [1, 1],
             [REGISTERS, REGISTERS],

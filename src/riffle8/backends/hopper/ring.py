@@ -4,6 +4,8 @@ A stage holds `depth` chunks of x and of w, each 128 long in K. `turn` counts th
 program has been through, across its tiles.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -16,15 +18,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from riffle8.backends.hopper.block_scales import add_scaled, make_buffers, read_scales
 from riffle8.backends.hopper.compat import tma_load
-from riffle8.backends.hopper.schedule import box_start, count_tiles, locate
+from riffle8.backends.hopper.schedule import Place, Sizes, box_start, count_tiles, locate
 
 _NOWHERE = gl.constexpr(-256)  # a row outside every matrix, where TMA reads zeros
 
 
+class Ring(NamedTuple):
+    x_tiles: gl.shared_memory_descriptor
+    w_tiles: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor  # a barrier for each stage
+    emptied: gl.shared_memory_descriptor
+    scale_buffers: gl.tuple  # if there are block scales
+
+
 @gluon.jit
-def make_ring(
-    x_map: tma.tensor_descriptor, w_map: tma.tensor_descriptor, C: gl.constexpr
-) -> gl.tuple:
+def make_ring(x_map: tma.tensor_descriptor, w_map: tma.tensor_descriptor, C: gl.constexpr) -> Ring:
     CONFIG: gl.constexpr = C.config
     CHUNKS: gl.constexpr = CONFIG.stages * CONFIG.depth
     x_tiles = gl.allocate_shared_memory(x_map.dtype, [CHUNKS, CONFIG.tile_m, 128], x_map.layout)
@@ -35,22 +43,23 @@ def make_ring(
         mbarrier.init(filled.index(stage), count=1 + (C.scale_buffers > 0))
         mbarrier.init(emptied.index(stage), count=CONFIG.consumers)
     fence_async_shared()
-    return x_tiles, w_tiles, filled, emptied, make_buffers(C) if C.scale_buffers > 0 else filled
+    buffers = make_buffers(C) if C.scale_buffers > 0 else filled
+    return Ring(x_tiles, w_tiles, filled, emptied, buffers)
 
 
 @gluon.jit
 def fetch_weights(
     w_map: tma.tensor_descriptor,
-    ring: gl.tuple,
-    place: gl.tuple,
+    ring: Ring,
+    place: Place,
     n: gl.tensor,
     step: gl.tensor,
     stage: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     CONFIG: gl.constexpr = C.config
-    w_tiles, filled = ring[1], ring[2]
-    _, _, first_column, expert, split = place
+    w_tiles, filled = ring.w_tiles, ring.filled
+    first_column, expert, split = place.first_column, place.expert, place.split
     # To TMA the weight is a matrix 128 bytes wide, with its layout's tiles one below another.
     band = gl.minimum(expert, C.experts) * gl.cdiv(n, 128) + first_column // 128
     first_row = band * (C.k_chunks * 128) + first_column % 128
@@ -69,13 +78,13 @@ def fetch_weights(
 def produce(
     x_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
-    ring: gl.tuple,
-    sizes: gl.tuple,
+    ring: Ring,
+    sizes: Sizes,
     C: gl.constexpr,
 ) -> None:
     CONFIG: gl.constexpr = C.config
-    x_tiles, filled, emptied = ring[0], ring[2], ring[3]
-    m, n = sizes[0], sizes[1]
+    x_tiles, filled, emptied = ring.x_tiles, ring.filled, ring.emptied
+    m, n = sizes.m, sizes.n
     turn = 0
     for tile in range(gl.program_id(0), count_tiles(sizes, C), gl.num_programs(0)):
         place = locate(tile, sizes, C)
@@ -85,25 +94,27 @@ def produce(
                 mbarrier.wait(emptied.index(stage), ((turn + step) // CONFIG.stages & 1) ^ 1)
                 fetch_weights(w_map, ring, place, n, step, stage, C)
             for index in gl.static_range(CONFIG.depth):
-                k = ((place[4] * C.steps + step) * CONFIG.depth + index) * 128
+                k = ((place.split * C.steps + step) * CONFIG.depth + index) * 128
                 x = x_tiles.index(stage * CONFIG.depth + index)
                 for lane in gl.static_range(0, C.boxes * C.box_rows, C.box_rows):
                     box = x.slice(lane, C.box_rows) if C.boxes > 1 else x
-                    tma_load(x_map, [box_start(place[0], lane, m, C), k], filled.index(stage), box)
+                    tma_load(
+                        x_map, [box_start(place.first_row, lane, m, C), k], filled.index(stage), box
+                    )
         turn += C.steps
 
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple, slot: gl.tensor, LANE: gl.constexpr, sums: gl.tensor, ADDS: gl.constexpr
+    ring: Ring, slot: gl.tensor, LANE: gl.constexpr, sums: gl.tensor, ADDS: gl.constexpr
 ) -> gl.base_value:
-    x, w = ring[0].index(slot).slice(LANE, 64), ring[1].index(slot).permute((1, 0))
+    x, w = ring.x_tiles.index(slot).slice(LANE, 64), ring.w_tiles.index(slot).permute((1, 0))
     return warpgroup_mma(x, w, sums, use_acc=ADDS, is_async=True)
 
 
 @gluon.jit
 def sum_in_place(
-    ring: gl.tuple,
+    ring: Ring,
     turn: gl.tensor,
     zeros: gl.tensor,
     LANE: gl.constexpr,
@@ -113,7 +124,7 @@ def sum_in_place(
     """The sums stay in the tensor cores' accumulators, and one stage is always in flight."""
     CONFIG: gl.constexpr = C.config
     STAGES: gl.constexpr = CONFIG.stages
-    filled, emptied = ring[2], ring[3]
+    filled, emptied = ring.filled, ring.emptied
     upper, lower = zeros, zeros
     for step in range(C.steps):
         stage = (turn + step) % STAGES
@@ -138,7 +149,7 @@ def sum_in_place(
 
 @gluon.jit
 def sum_by_chunk(
-    ring: gl.tuple,
+    ring: Ring,
     turn: gl.tensor,
     zeros: gl.tensor,
     LANE: gl.constexpr,
@@ -151,7 +162,7 @@ def sum_by_chunk(
     """
     CONFIG: gl.constexpr = C.config
     MMA: gl.constexpr = zeros.type.layout
-    filled, emptied, buffers = ring[2], ring[3], ring[4]
+    filled, emptied, buffers = ring.filled, ring.emptied, ring.scale_buffers
     upper, lower = zeros.to(gl.float32), zeros.to(gl.float32)
     for step in range(C.steps):
         stage = (turn + step) % CONFIG.stages

@@ -1,13 +1,31 @@
 """Which tile of the output a persistent program takes next, in a dense or a grouped product."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from riffle8.backends.gpu.tiles import tile_position
 
 
+class Sizes(NamedTuple):
+    m: gl.tensor
+    n: gl.tensor
+    offsets_ptr: gl.tensor  # [experts] int32, or None for a dense product
+
+
+class Place(NamedTuple):
+    """Where a tile lies. Its lanes are its rows in shared memory, which `rows_of` maps to x's."""
+
+    first_row: gl.tensor
+    end_row: gl.tensor  # of its group
+    first_column: gl.tensor
+    expert: gl.tensor  # rows that no expert takes come last, under a number that is no expert's
+    split: gl.tensor
+
+
 @gluon.jit
-def count_tiles(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def count_tiles(sizes: Sizes, C: gl.constexpr) -> gl.tensor:
     m, n, offsets_ptr = sizes
     if offsets_ptr is None:
         row_tiles = gl.cdiv(m, C.config.tile_m)
@@ -18,11 +36,7 @@ def count_tiles(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def locate(tile: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """Its first row, the end of its group's rows, its first column, its expert and its split.
-
-    Rows that no expert takes come last, under a number that is no expert's.
-    """
+def locate(tile: gl.tensor, sizes: Sizes, C: gl.constexpr) -> Place:
     m, n, offsets_ptr = sizes
     column_tiles = gl.cdiv(n, C.config.tile_n)
     split, tile = tile % C.config.splits, tile // C.config.splits
@@ -35,7 +49,7 @@ def locate(tile: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> gl.tuple:
         start, end = gl.max(gl.where(is_past, ends, 0), 0), gl.min(gl.where(is_past, m, ends), 0)
         tile -= gl.max(gl.where(is_past, tiles_so_far, 0), 0)
     row, column = tile_position(tile, gl.cdiv(end - start, C.config.tile_m), column_tiles)
-    return start + row * C.config.tile_m, end, column * C.config.tile_n, expert, split
+    return Place(start + row * C.config.tile_m, end, column * C.config.tile_n, expert, split)
 
 
 @gluon.jit
@@ -49,9 +63,9 @@ def box_start(first_row: gl.tensor, lane: gl.tensor, m: gl.tensor, C: gl.constex
 
 
 @gluon.jit
-def rows_of(place: gl.tuple, lane: gl.tensor, m: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def rows_of(place: Place, lane: gl.tensor, m: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The rows of x in these lanes of a tile, and which of them are the tile's to store."""
-    first_row, end_row = place[0], place[1]
+    first_row, end_row = place.first_row, place.end_row
     row = box_start(first_row, lane, m, C) + lane % C.box_rows
     return row, (row >= first_row + lane // C.box_rows * C.box_rows) & (row < end_row)
 
