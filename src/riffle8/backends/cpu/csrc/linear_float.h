@@ -113,7 +113,8 @@ class FloatProduct : public Product {
 
     template <int R>
     INLINE void run() const {
-      constexpr int V = R == 1 ? 2 : Pairs::kStripVectors;
+      // One row takes the whole panel in one pass, where the registers allow.
+      constexpr int V = R == 1 ? (kVectorBytes > 16 ? kPanelVectors : 2) : Pairs::kStripVectors;
       for (int first = 0; first < kPanelVectors; first += V)
         product.template multiply_strip<R, V, Streams>(slab, tile, first, totals);
     }
