@@ -111,7 +111,7 @@ def test_fp8_is_the_devices_own_dialect():
 EVERY_M = (*range(1, 65), *range(128, 4097, 64))
 
 
-def default_cdna_builds(arch, dtype, block="row", layout=None, row_counts=EVERY_M):
+def default_cdna_builds(arch, dtype, row_counts, block="row", layout=None):
     hardware = r8.capabilities(arch)
     dtype = hardware.fp8 if dtype == "fp8" else dtype
     builds = default_builds(
@@ -123,20 +123,21 @@ def default_cdna_builds(arch, dtype, block="row", layout=None, row_counts=EVERY_
 @matrix
 @pytest.mark.parametrize("arch", CDNA)
 @pytest.mark.parametrize(
-    ("dtype", "block", "layout", "expected"),
+    ("dtype", "block", "layout", "row_counts", "expected"),
     [
-        ("fp8", "row", "mfma16", r"_16x16x\d+_(fp8_fp8|f8f6f4)"),
-        (INT8, "row", "mfma16", r"_16x16x\d+_i8"),
-        ("fp8", (128, 128), "mfma16", r"_16x16x\d+_(fp8_fp8|f8f6f4)"),
-        ("fp8", "row", "mfma32", r"_32x32x\d+_(fp8_fp8|f8f6f4)"),
-        (BF16, None, "mfma16", r"_16x16x\d+_bf16"),
+        ("fp8", "row", "mfma16", EVERY_M, r"_16x16x\d+_(fp8_fp8|f8f6f4)"),
+        (INT8, "row", "mfma16", EVERY_M, r"_16x16x\d+_i8"),
+        # Of the others, the tiles that need the most registers.
+        ("fp8", (128, 128), "mfma16", (64, 4096), r"_16x16x\d+_(fp8_fp8|f8f6f4)"),
+        ("fp8", "row", "mfma32", (64, 4096), r"_32x32x\d+_(fp8_fp8|f8f6f4)"),
+        (BF16, None, "mfma16", (64, 4096), r"_16x16x\d+_bf16"),
     ],
     ids=["fp8", "int8", "fp8 blocks", "fp8 mfma32", "bf16"],
 )
 def test_default_cdna_kernels_are_native_spill_nothing_and_fit(
-    arch, dtype, block, layout, expected
+    arch, dtype, block, layout, row_counts, expected
 ):
-    for build in default_cdna_builds(arch, dtype, block, layout):
+    for build in default_cdna_builds(arch, dtype, row_counts, block, layout):
         resources, config = build.compile(), build.config
         assert build.kernel.startswith("cdna.")
         (mnemonic,) = resources.matrix_instructions
@@ -151,7 +152,7 @@ def test_default_cdna_kernels_are_native_spill_nothing_and_fit(
 
 @pytest.mark.parametrize("arch", CDNA)
 def test_a_few_rows_occupy_every_compute_unit(arch):
-    for build in default_cdna_builds(arch, "fp8", row_counts=range(1, 65)):
+    for build in default_cdna_builds(arch, "fp8", range(1, 65)):
         for problem in build.problems:
             assert build.config.programs(problem) >= {"gfx942": 304, "gfx950": 256}[arch]
 
