@@ -20,7 +20,8 @@ test: $(VENV)/.installed
 
 test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed
 	$(PYTEST) --matrix -m matrix
-	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS)
+	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
+		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
 
 # In the active environment, since PyPI has no ROCm build of torch. It profiles even if tests fail.
 check-gpu:

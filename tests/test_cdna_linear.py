@@ -147,10 +147,13 @@ def test_an_8_bit_output_and_its_amax(amd, m, out_dtype):
 @each_size
 @pytest.mark.parametrize("five_bit_exponent", ["x", "w"])
 def test_e4m3_and_e5m2_mix(amd, m, five_bit_exponent):
+    """Triton 3.6 can give each operand the other's format, in plain kernels too."""
     e5m2 = E5M2_FNUZ if amd.hardware.fnuz else E5M2
     x = r8.quantize(torch.randn(m, 256), e5m2 if five_bit_exponent == "x" else "fp8")
     w = packed_weight(80, 256, dtype=e5m2 if five_bit_exponent == "w" else "fp8")
     assert_product(linear(x, w), x, w)
+    with r8.use_backend("gpu"):
+        assert_product(r8.linear(x, w), x, w)
 
 
 @matrix

@@ -95,15 +95,17 @@ def test_experts_are_multiplied_from_the_same_layout(amd):
 
 
 @pytest.mark.parametrize(
-    ("arch", "scheme", "tokens"),
+    ("arch", "scheme", "sequences"),
     [
-        ("gfx942", "fp8", 9),
-        pytest.param("gfx942", "fp8-static", 70, marks=matrix),
-        pytest.param("gfx950", "fp8", 70, marks=matrix),
+        ("gfx942", "fp8", 5),
+        pytest.param("gfx942", "fp8-static", 18, marks=matrix),
+        pytest.param("gfx950", "fp8", 18, marks=matrix),
     ],
 )
-def test_a_llama_checkpoint_with_ocp_weights_gives_the_same_logits(arch, scheme, tokens, tmp_path):
-    model, ids = tiny_model(), torch.randint(211, (1, tokens))
+def test_a_llama_checkpoint_with_ocp_weights_gives_the_same_logits(
+    arch, scheme, sequences, tmp_path
+):
+    model, ids = tiny_model(), torch.randint(211, (sequences, 4))
     calibration = [ids] if "static" in scheme else None
     with torch.no_grad(), r8.use_backend("reference"):
         unquantized = model(ids).logits
@@ -118,8 +120,10 @@ def test_a_llama_checkpoint_with_ocp_weights_gives_the_same_logits(arch, scheme,
     weights = [each for each in loaded.parameters() if isinstance(each, r8.PackedTensor)]
     assert len(weights) == 14
     assert {(w.codes.dtype, w.layout_name) for w in weights} == {(amd.hardware.fp8, "mfma16")}
-    product = "linear_small_m" if tokens <= 64 else "linear_large_m"
+    product = "linear_small_m" if ids.numel() <= 64 else "linear_large_m"
     assert {product, "add_rmsnorm_quantize", "quantize"} <= launched(amd)
     assert "linear" not in launched(amd)
-    # A code that rounds the other way moves a few logits. Quantizing at all moves them far more.
-    assert relative_error(logits, expected) < relative_error(expected, unquantized) / 20
+    # A code that rounds the other way changes its whole sequence, though less than quantizing does.
+    errors = sorted(map(relative_error, logits, expected))
+    assert errors[sequences * 3 // 4] < 1e-5
+    assert errors[-1] < relative_error(expected, unquantized)

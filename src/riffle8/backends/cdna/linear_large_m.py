@@ -74,9 +74,8 @@ def _linear_large_m_kernel(
     P: gl.constexpr = C.product
     SIZE: gl.constexpr = P.instruction.size
     PACKS: gl.constexpr = P.step // P.pack
-    # Transposed, a lane holds four neighbouring columns of the result, which it stores at once.
     SUMS: gl.constexpr = gl.amd.AMDMFMALayout(
-        P.instruction.version, [SIZE, SIZE, P.instruction.depth], True, [1, C.waves]
+        P.instruction.version, [SIZE, SIZE, P.instruction.depth], P.transposed, [1, C.waves]
     )
     FETCHED: gl.constexpr = gl.BlockedLayout(
         [1, P.pack], [64 // PACKS, PACKS], [C.waves, 1], [1, 0]

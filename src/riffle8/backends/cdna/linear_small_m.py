@@ -100,7 +100,7 @@ def _sum_split(
     RING: gl.constexpr = C.config.steps_ahead
     SIZE: gl.constexpr = P.instruction.size
     SUMS: gl.constexpr = gl.amd.AMDMFMALayout(
-        P.instruction.version, [SIZE, SIZE, P.instruction.depth], True, [WAVES, 1, 1]
+        P.instruction.version, [SIZE, SIZE, P.instruction.depth], P.transposed, [WAVES, 1, 1]
     )
     # Splits take turns along K, so whatever any of them fetches after its last step lies past K.
     STRIDE: gl.constexpr = C.config.splits * WAVES * P.step

@@ -71,6 +71,9 @@ class Product:
     x_scales: Scales
     w_scales: Scales
     is_integer: bool
+    # Transposed, a lane holds four neighbouring columns of the result, which it stores at once.
+    # To transpose, Triton 3.6 exchanges the operands but not their formats, so those must be equal.
+    transposed: bool
     epilogue: Epilogue
 
     @staticmethod
@@ -87,6 +90,7 @@ class Product:
             Scales(problem.x_block_rows, (problem.x_block or (1, k))[1], problem.x_k_blocks),
             Scales(problem.w_block_rows, (problem.w_block or (1, k))[1], problem.w_k_blocks),
             problem.is_integer,
+            problem.x_dtype == problem.w_dtype,
             Epilogue.of(problem),
         )
 
