@@ -19,8 +19,8 @@ def run_python(program):
 
 def test_explain_names_the_kernel_and_why_not_the_others():
     w = r8.preshuffle(torch.ones(4, 8).half())
-    text = r8.explain(torch.ones(2, 8).half(), w)
-    assert "M=2 N=4 K=8" in text
+    text = r8.explain(torch.ones(200, 8).half(), w)
+    assert "M=200 N=4 K=8" in text
     assert "runs reference.linear" in text
     assert "not cpu.linear_widening: takes 8-bit weights" in text
 

@@ -241,6 +241,8 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
         widens = problem.weight_only or not all(
             is_native(dtype, hardware) for dtype in (problem.x_dtype, problem.w_dtype)
         )
+        # On AMD, Triton 3.6 can give each of two FP8 operands the other's format.
+        widens |= hardware.vendor == "amd" and problem.x_dtype != problem.w_dtype
         in_short_accumulators = not (widens or problem.is_integer) and hardware.vendor == "nvidia"
         constants = _Constants(
             config,

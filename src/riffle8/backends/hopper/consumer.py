@@ -54,7 +54,8 @@ def _store(
         lane = LANE + gl.arange(0, 64, gl.SliceLayout(1, y.type.layout))[:, None]
         row, is_own = rows_of(place, lane, m, C)
         column = first_column + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
-        gl.store(out + (split * m + row).to(gl.int64) * n + column, y, is_own & (column < n))
+        tile_rows = out + (split * m + first_row).to(gl.int64) * n
+        gl.store(tile_rows + ((row - first_row) * n + column), y, is_own & (column < n))
 
 
 @gluon.jit

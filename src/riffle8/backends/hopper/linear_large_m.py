@@ -173,7 +173,6 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
     x_map, w_map, out_map = _maps(problem, config, experts)
     out_dtype = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
     steps, n = config.steps(problem), size_like(problem.n)
-    is_plain = not (experts or problem.scales_vary_along_k)
     constants = _Constants(
         config,
         problem.padded_k // 128,
@@ -188,7 +187,7 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
         Epilogue.of(problem),
         problem.is_integer,
         sums_by_chunk=problem.scales_vary_along_k or not (problem.is_integer or problem.fast_accum),
-        producer_registers=56 if config.parts == 1 else 24 if is_plain else 40,
+        producer_registers=_producer_registers(problem, config, experts),
         store_width=0 if out_map else min(n.divisor, 16 // out_dtype.itemsize),
     )
     out = out_map.argument if out_map else pointer(out_dtype, aligned=True)
@@ -237,6 +236,13 @@ def bind_tiles(
         )
 
     return run
+
+
+def _producer_registers(problem: LinearProblem, config: LargeMConfig, experts: int | None) -> int:
+    """The consumers get the rest, and need more with a second part or with groups to look up."""
+    if config.consumers == 1 or (config.parts == 1 and not experts):
+        return 56
+    return 40 if experts or problem.scales_vary_along_k else 24
 
 
 def _maps(

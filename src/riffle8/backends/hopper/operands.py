@@ -44,8 +44,8 @@ def declines_weights(problem: LinearProblem, experts: int = 1) -> str | None:
     if any(block and block[1] < problem.k and block[1] % 128 for block in blocks):
         return "scale blocks must span a multiple of 128 along K"
     rows = max(problem.m, (experts + 1) * round_up(problem.n, 128), 128 * 128)
-    if rows * (problem.padded_k // 128 + 1) >= 2**31:
-        return "counts rows' chunks of K in 32 bits"
+    if rows * (problem.padded_k // 128 + 1) >= 2**31 or problem.n >= 2**22:
+        return "counts chunks of K, and a tile's place in the output, in 32 bits"
     return None
 
 
