@@ -191,7 +191,7 @@ def test_weights_are_fetched_ahead_of_every_product(arch, block, m):
     with emulate(arch, processors=2) as amd:
         x, w = operands(m, 256, 2048, x_block="row" if block == "row" else (1, 128), w_block=block)
         assert_product(linear(x, w), x, w)
-    # For a few rows, two steps of x and w at the least. For many, the next step's weights.
+    # The loads of a whole step: for a few rows of x and w, and for many, of w.
     assert min(last_product(amd).loads_in_flight) >= (8 if m == 16 else 2)
 
 

@@ -73,14 +73,16 @@ def _fetch(
     P: gl.constexpr = C.product
     WAVES: gl.constexpr = C.config.waves
     x_ptr, x_scale_ptr, w_ptr, w_scale_ptr = pointers
+    # Loads arrive in order. Scales go first, so that an early wait for one holds up nothing else.
+    wave, row, column = _wave_indices(SUMS, WAVES, P.tile_m, P.tile_n)
+    k = first_k + wave * P.step
+    scales = load_step_scales(x_scale_ptr, w_scale_ptr, rows, columns, row, column, k, P)
+    pin_loads()
     wave, k, column = _wave_indices(gl.DotOperandLayout(1, SUMS, P.pack), WAVES, P.step, P.tile_n)
     # Each weight is read once, so it should not push x out of the caches.
     w = load_w(w_ptr, columns, column, wave * P.step + k, first_k, P, ".cg")
     wave, row, k = _wave_indices(gl.DotOperandLayout(0, SUMS, P.pack), WAVES, P.tile_m, P.step)
     x = load_x(x_ptr, rows, row, wave * P.step + k, first_k, P)
-    wave, row, column = _wave_indices(SUMS, WAVES, P.tile_m, P.tile_n)
-    k = first_k + wave * P.step
-    scales = load_step_scales(x_scale_ptr, w_scale_ptr, rows, columns, row, column, k, P)
     pin_loads()
     return x, w, scales
 

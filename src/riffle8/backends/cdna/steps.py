@@ -120,7 +120,7 @@ def accumulate(
     if P.scales_each_step:
         zero, factor = pinned(gl.to_tensor(0 if P.is_integer else 0.0)), pinned(scales[0])
         if len(scales) == 2:
-            factor *= pinned(scales[1])
+            factor *= scales[1]
         zeros = gl.full(sums.shape, zero, zero.dtype, sums.type.layout)
         sums += _multiply(x, w, zeros, P.instruction).to(gl.float32) * factor
     else:
