@@ -91,6 +91,7 @@ CASES = [
     ("hopper.linear_large_m", product(4096, INT8, n=4100), INT8_WGMMA),
     ("hopper.linear_large_m", product(128, out_dtype=torch.float32, fast_accum=True), FP8_WGMMA),
     ("hopper.linear_large_m", product(4096, **BLOCKS), FP8_WGMMA),
+    ("hopper.linear_large_m", product(701, n=9001, k=1160, **BLOCKS), FP8_WGMMA),
     ("hopper.linear_large_m", product(16, k=10944, **BLOCKS), FP8_WGMMA),
     ("hopper.linear_large_m", product(256, INT8, n=128, k=16384, zero_point=True), INT8_WGMMA),
     ("hopper.linear_large_m", product(4096, out_dtype=E4M3, returns_amax=True), FP8_OUTPUT),

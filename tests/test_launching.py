@@ -43,7 +43,9 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("m", "n", "k"), [(3, 9001, 1160), (50, 1000, 4744), (700, 9008, 1160)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(3, 9001, 1160), (50, 1000, 4744), (700, 9008, 1160), (300, 301, 640)]
+)
 def test_every_configuration_is_right_and_writes_only_its_output(variant, m, n, k, monkeypatch):
     monkeypatch.setattr(precompile, "_spare_cores", lambda: 0)  # the other tests have them
     options = {"w_dtype": E4M3, "x_dtype": E4M3, "bias_dtype": torch.bfloat16} | VARIANTS[variant]

@@ -123,12 +123,17 @@ def scale_batches(problem: LinearProblem, config: LargeMConfig) -> tuple[int, in
 
 
 def _tilings(problem: LinearProblem) -> list[LargeMConfig]:
-    # A thread holds the block scales of all its columns, which only narrow tiles have room for.
     return [
-        config
-        for config in _TIMES
-        if config.tile_m < 2 * max(problem.m, 64) and w_scales(problem, config) <= 64
+        each for each in _TIMES if each.tile_m < 2 * max(problem.m, 64) and _fits(problem, each)
     ]
+
+
+def _fits(problem: LinearProblem, config: LargeMConfig) -> bool:
+    if config.tile_n < 128 or not problem.scales_vary_along_k:
+        return True
+    # A thread holds the block scales of all its columns, which only narrow tiles have room for.
+    # To store rows of odd length a consumer takes 16 KB, so two would leave the scales no room.
+    return w_scales(problem, config) == 1 and (config.consumers == 1 or problem.n % 2 == 0)
 
 
 def _time(problem: LinearProblem, config: LargeMConfig, tiles: int, weights: int = 1) -> float:
