@@ -92,7 +92,7 @@ def main() -> None:
         if batch == 1:  # batched_mm copies an expert for each token, so it cannot win with more
             contenders["bf16, batched_mm"] = running_experts_by(bf16, "batched_mm")
             contenders |= {"bf16, compiled": bf16} if options.compile else {}
-        for each in contenders.values():  # the first call captures, and the second plans anew
+        for each in contenders.values():  # the first call compiles and captures
             decode(each, prompt)
         results = speeds(contenders, lambda each, x=prompt: decode(each, x), batch * NEW_TOKENS)
         report(f"Decoding, batch {batch}", results)

@@ -283,6 +283,18 @@ def test_a_write_between_two_layers_is_seen(mode):
 
 
 @torch.no_grad()
+def test_switching_the_experts_implementation_keeps_the_plans():
+    model = r8.quantize_model(tiny_model("qwen3_moe"), "int8")
+    before = logits(model)
+    with mock.patch.object(layer_module, "Plan", wraps=layer_module.Plan) as plans:
+        model.set_experts_implementation("batched_mm")
+        assert torch.equal(logits(model), before)
+        assert plans.call_count == 0
+        model.config.attention_dropout = 0.5
+        logits(model)
+        assert plans.call_count == 2
+
+
 def test_a_layers_output_can_be_saved():
     model, buffer = pair()[0].model, io.BytesIO()
     x = model.embed_tokens(TOKENS)

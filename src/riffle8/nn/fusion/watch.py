@@ -11,6 +11,8 @@ from torch.nn.modules import module as torch_module
 from riffle8.tensor import PackedTensor
 
 _TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+# On a GPU, `generate` switches this back and forth in every call. No plan depends on it.
+_UNWATCHED = "_experts_implementation_internal"
 
 
 def plain_parameters(layer: nn.Module) -> list[nn.Parameter]:
@@ -31,9 +33,10 @@ class Watch:
             torch_module._global_forward_hooks,
             torch_module._global_forward_pre_hooks,
         ]
-        tables += (vars(each) for each in (*modules, *configs.values()))
+        tables += map(vars, modules)
         tables += (getattr(each, name) for each in modules for name in _TABLES)
         self._views = [table.values() for table in tables]  # these stay live
+        self._settings = [vars(each).items() for each in configs.values()]
         self._members = modules[1:]
         self._classes = [getattr(type(layer), "unfused_class", type(layer))]
         self._weights = [each for each in layer.parameters() if isinstance(each, PackedTensor)]
@@ -55,6 +58,7 @@ class Watch:
         classes: Iterable[Any] = chain(self._classes, map(type, self._members))
         return [
             *chain.from_iterable(self._views),
+            *[value for items in self._settings for name, value in items if name != _UNWATCHED],
             *map(operator.attrgetter("forward"), classes),
             *map(operator.attrgetter("_packed"), self._weights),
             *map(operator.attrgetter("_spec"), self._weights),
