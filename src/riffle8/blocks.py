@@ -53,6 +53,12 @@ def resolve_block(block: BlockLike, shape: Sequence[int]) -> Block:
     return (1,) * (len(shape) - len(checked)) + checked
 
 
+def matrix_block(block: str | Block, rows: int, columns: int) -> tuple[int, int]:
+    """The extents of a block over a matrix, no larger than that matrix."""
+    block_rows, block_columns = resolve_block(block, (rows, columns))
+    return min(block_rows, rows), min(block_columns, columns)
+
+
 def block_grid(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     """The shape of the scales. Blocks at an edge may be partial."""
     return tuple(ceil_div(size, extent) for size, extent in zip(shape, block, strict=True))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from riffle8.blocks import Block, block_grid, resolve_block
+from riffle8.blocks import Block, block_grid, matrix_block
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.hardware import capabilities_of
 from riffle8.layouts import LAYOUTS
@@ -125,9 +125,9 @@ def describe(call: Signature) -> tuple[QuantizeProblem | None, LinearProblem]:
         n,
         k,
         x_dtype=kernel_dtype(call.x_dtype),
-        x_block=None if call.x_block is None else _fitted(call.x_block, m, k),
+        x_block=None if call.x_block is None else matrix_block(call.x_block, m, k),
         w_dtype=call.w_dtype,
-        w_block=_fitted(call.w_spec.block, n, k) if call.w_dtype in FORMATS else None,
+        w_block=matrix_block(call.w_spec.block, n, k) if call.w_dtype in FORMATS else None,
         layout=LAYOUTS[call.w_spec.layout],
         out_dtype=call.out_dtype,
         bias_dtype=None if call.bias is None else call.bias[1],
@@ -141,7 +141,7 @@ def describe(call: Signature) -> tuple[QuantizeProblem | None, LinearProblem]:
     return inputs, replace(
         product,
         x_dtype=call.w_dtype,
-        x_block=_fitted(inputs.block, m, k),
+        x_block=matrix_block(inputs.block, m, k),
         zero_point=inputs.zero_point,
     )
 
@@ -156,7 +156,7 @@ def _input_problem(call: Signature, product: LinearProblem) -> QuantizeProblem:
     elif spec.input_block == "row":
         block = (1, product.w_block[1])
     else:
-        block = _fitted(spec.input_block, *shape)
+        block = matrix_block(spec.input_block, *shape)
     return QuantizeProblem(
         product.hardware,
         shape,
@@ -167,8 +167,3 @@ def _input_problem(call: Signature, product: LinearProblem) -> QuantizeProblem:
         zero_point=call.static_zero_point if call.static_scale else not spec.input_symmetric,
         amax_limit=spec.input_amax_limit is not None,
     )
-
-
-def _fitted(block: str | Block, rows: int, columns: int) -> tuple[int, int]:
-    block_rows, block_columns = resolve_block(block, (rows, columns))
-    return min(block_rows, rows), min(block_columns, columns)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from riffle8.blocks import Block, resolve_block
+from riffle8.blocks import Block, matrix_block
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.hardware import Capabilities
 from riffle8.layouts import layout_named
@@ -55,7 +55,7 @@ class Workload:
 
     def problems(self, hardware: Capabilities) -> tuple[QuantizeProblem | None, LinearProblem]:
         """How x becomes codes, if it does, and the product: the same as `linear` would pose."""
-        w_block = _fitted(self.w_block, self.n, self.k)
+        w_block = matrix_block(self.w_block, self.n, self.k)
         # A CPU's kernels give float32, from which `linear` makes an 8-bit output and the amax.
         leaves_epilogue = not hardware.is_gpu and (self.amax or self.out_dtype in FORMATS)
         product = LinearProblem(
@@ -78,7 +78,7 @@ class Workload:
             return None, product
 
         named = (1, w_block[1]) if self.x_block == "row" else self.x_block
-        x_block = _fitted("tensor" if self.static else named, self.m, self.k)
+        x_block = matrix_block("tensor" if self.static else named, self.m, self.k)
         inputs = QuantizeProblem(
             hardware,
             (self.m, self.k),
@@ -89,8 +89,3 @@ class Workload:
             zero_point=self.zero_point,
         )
         return inputs, replace(product, x_dtype=inputs.format.dtype, x_block=x_block)
-
-
-def _fitted(block: str | Block, rows: int, columns: int) -> tuple[int, int]:
-    block_rows, block_columns = resolve_block(block, (rows, columns))
-    return min(block_rows, rows), min(block_columns, columns)
