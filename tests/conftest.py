@@ -22,7 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-isas",
         action="store_true",
-        help="also test the instruction sets whose few extra instructions this processor lacks",
+        help="also test the instruction sets that this processor lacks; AVX-512 is built from AVX2",
     )
     parser.addoption(
         "--emulate-gpu",
