@@ -47,6 +47,7 @@ def test_a_kernel_that_does_not_build_fails_the_command(riffle8):
     ("arguments", "message"),
     [
         (("--arch", "mi300"), "unknown architecture 'mi300'"),
+        (("--arch", "sm_900"), "cannot compile for sm_900"),
         (("--arch", "cpu"), "cpu is no GPU"),
         (("--arch", "gfx942", "--dtype", "fp4"), "--dtype takes"),
         (("--arch", "gfx942", "--backend", "hopper"), "needs an sm_90 GPU"),

@@ -132,11 +132,11 @@ def test_attention_reads_only_the_filled_part_of_a_cache_that_grows(replays, mon
 
     def noting(self):
         attend(self)
-        lengths.append(self._views[0].shape[2])
+        lengths.append(self._span.keys[1])
 
     monkeypatch.setattr(cpu_graph._Attention, "__call__", noting)
     assert_as_transformers(converted(num_hidden_layers=1), prompt(length=238), max_new_tokens=21)
-    assert lengths == [240] * 2 + [256] * 16 + [272] * 2
+    assert lengths == list(range(239, 259))
 
 
 def test_a_hook_that_is_added_between_two_steps_takes_effect(replays):

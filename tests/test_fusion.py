@@ -283,6 +283,11 @@ def test_a_write_between_two_layers_is_seen(mode):
 
 
 @torch.no_grad()
+def test_a_float64_model_runs_fused():
+    fused, plain = (each.double() for each in pair())
+    assert relative_error(logits(fused), logits(plain)) < 0.05
+
+
 def test_switching_the_experts_implementation_keeps_the_plans():
     model = r8.quantize_model(tiny_model("qwen3_moe"), "int8")
     before = logits(model)

@@ -114,6 +114,15 @@ def test_bad_offsets_are_held_in_bounds_and_left_rows_are_zeros(target, offsets,
     assert_groups(y, q, w, counts)
 
 
+@pytest.mark.parametrize("block", ["tensor", (3, 64)], ids=str)
+def test_rows_that_no_expert_takes_affect_no_scale(target, block):
+    w = experts(3, 40, 128, target.device).with_inputs(r8.InputRule(block))
+    x, offsets = torch.randn(10, 128, device=target.device), ends([4, 0, 4], target.device)
+    x[8], x[9] = 1e6, torch.nan
+    y = r8.grouped_linear(x, w, offsets)
+    assert_groups(y, r8.quantize(x, "fp8", block, rows=8), w, [4, 0, 4])
+
+
 def test_an_expert_without_rows_has_no_part_in_the_result(target):
     values = torch.randn(8, 200, 384, device=target.device).bfloat16()
     values[[expert for expert, count in enumerate(UNEVEN) if not count]] = torch.nan

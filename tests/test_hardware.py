@@ -17,8 +17,9 @@ def test_each_architecture_has_its_dialect(names, fp8):
         assert (r8.capabilities(name).fp8, r8.capabilities(name).int8) == (fp8, True), name
 
 
-def test_an_unknown_amd_architecture_is_given_no_8_bit_instructions():
-    unknown = r8.capabilities("gfx906")
+@pytest.mark.parametrize("name", ["gfx906", "sm_75"])  # Triton builds no INT8 product for a T4
+def test_an_older_architecture_is_given_no_8_bit_instructions(name):
+    unknown = r8.capabilities(name)
     assert (unknown.fp8, unknown.int8) == (None, False)
 
 

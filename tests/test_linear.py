@@ -419,6 +419,7 @@ def test_autocast_does_not_round_the_sums(target):
         ({"bias": torch.ones(4, device="meta")}, ValueError, "bias is on meta"),
         ({"out_dtype": torch.int32}, TypeError, "out_dtype must be"),
         ({"out_dtype": E4M3}, ValueError, "without out_scale"),
+        ({"out_dtype": "bf16"}, ValueError, "'bf16'(?! without)"),
         ({"out_scale": 1.0}, ValueError, "with out_scale"),
         ({"out_dtype": E4M3, "out_scale": 0.0}, ValueError, "out_scale must be positive"),
     ],

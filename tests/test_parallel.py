@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from checkpoint_files import FIXTURES, TOKENS, logits, write_tokenizer
 from several_ranks import LOOPBACK, PATIENCE, on_ranks
 from sparse_models import sparse_model
@@ -215,6 +216,7 @@ def refuse_misuse(folder):
         ),
         ({"intermediate_size": 65}, "65 outputs of model.layers.0.mlp.gate_proj cannot be split"),
         ({"family": "qwen3_moe", "moe_intermediate_size": 33}, "33 intermediate channels"),
+        ({"family": "cohere", "use_qk_norm": True}, "q_norm.weight has a part for each head"),
         ({"family": "gpt2"}, "has no tensor-parallel plan"),
     ]:
         model = r8.quantize_model(tiny_model(**changes), ROWS)
@@ -224,9 +226,15 @@ def refuse_misuse(folder):
         assert torch.equal(logits(model), before)
     with pytest.raises(TypeError, match="mesh must be a DeviceMesh"):
         r8.parallelize(model, 2)
+    with pytest.raises(ValueError, match="not a wrapper around it"):
+        r8.parallelize(torch.compile(tiny_model()), dist.group.WORLD)
 
     model = r8.parallelize(r8.quantize_model(tiny_model(), ROWS), mesh())
+    own = transformers.GenerationConfig(do_sample=True, temperature=1.0 + dist.get_rank())
     for call, error, message in [
+        (lambda: model.generate(TOKENS, generation_config=own), ValueError, "in temperature"),
+        (lambda: model.generate(TOKENS, suppress_tokens=[dist.get_rank()]), ValueError, "suppress"),
+        (lambda: model.resize_token_embeddings(212), ValueError, "resize it before"),
         (lambda: r8.parallelize(model, dist.group.WORLD), ValueError, "already parallelized"),
         (lambda: r8.quantize_model(model), ValueError, "quantize it first"),
         (lambda: r8.save(model, folder), ValueError, "only one rank's share"),

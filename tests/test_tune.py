@@ -370,3 +370,5 @@ def test_a_mistake_gets_one_line_and_leaves_no_cache(cache, arguments, message):
 def test_a_model_that_cannot_be_split_is_refused(tmp_path):
     tiny_model("gpt2").config.save_pretrained(tmp_path)
     assert_refused("no tensor-parallel plan", "tune", tmp_path, "--tensor-parallel 2")
+    tiny_model().config.save_pretrained(tmp_path)
+    assert_refused("4 attention heads", "tune", tmp_path, "--tensor-parallel 3")

@@ -164,13 +164,13 @@ def linear(
     if not (wants_codes or return_amax or out_scale is not None):
         return multiply(x, weight, bias, out_dtype, fast_accum)  # type: ignore[arg-type]
 
+    operand, scale, block = _operand(x)
+    dtype, given = _output_dtype(out_dtype, x), None
     if wants_codes != (out_scale is not None):
         raise ValueError(
             f"an 8-bit out_dtype and out_scale go together; got out_dtype={out_dtype!r} "
             f"{'without' if wants_codes else 'with'} out_scale"
         )
-    operand, scale, block = _operand(x)
-    dtype, given = _output_dtype(out_dtype, x), None
     if wants_codes:
         given = given_scale(out_scale, (1,) * x.dim(), "tensor", x.device, "out_scale")
     bias = None if bias is None else _values(bias, "bias")

@@ -87,7 +87,7 @@ def capabilities(arch: str | None = None) -> Capabilities:
         return ARCHITECTURES[name]
     if re.fullmatch(r"sm_\d{2,3}", name):
         number = int(name[3:])
-        return Capabilities(name, "nvidia", _OCP if number >= 89 else None, int8=number >= 75)
+        return Capabilities(name, "nvidia", _OCP if number >= 89 else None, int8=number >= 80)
     if re.fullmatch(r"gfx1[12]\w\w", name):
         return replace(ARCHITECTURES[f"{name[:5]}00"], arch=name)
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):

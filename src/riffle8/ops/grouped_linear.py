@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from riffle8.ops.arguments import Form, check_float_dtype, form_of, kernel_dtype
 from riffle8.ops.choice import PLAN_CACHE_SIZE, choose, first_backend
 from riffle8.ops.linear_plan import Plan, Signature, check, describe
 from riffle8.ops.storage import Storage, spec_from_text, sum_codes
-from riffle8.problem import GroupedLinearProblem
+from riffle8.problem import GroupedLinearProblem, QuantizeProblem
 from riffle8.tracing import is_traced
 
 
@@ -87,6 +88,8 @@ def _plan(call: Signature, offsets: Form) -> Plan:
     multiply = choose(GroupedLinearProblem(product, experts), call.x_device, call.backend)
     if inputs is None:
         return Plan(out_shape, out_dtype, multiply)
+    if inputs.scaling == "computed" and inputs.block_rows != 1:
+        inputs = replace(inputs, masks_rows=True)  # rows that no expert takes may hold anything
     quantize = choose(inputs, call.x_device, call.backend)
     grid = block_grid(inputs.shape, inputs.block)
     return Plan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
@@ -115,7 +118,9 @@ def _run(
         if steps.zero_point:
             sums = sum_codes(w.codes) if w.code_sums is None else w.code_sums
         codes = torch.empty_like(x, dtype=w.packed.dtype)
-        steps.quantize.launch(x, codes, x_scale, zero_point, w.spec.input_amax_limit, None, None)
+        masks_rows = cast(QuantizeProblem, steps.quantize.problem).masks_rows
+        rows = offsets.amax().clamp(0, len(x)).long() if masks_rows else None
+        steps.quantize.launch(x, codes, x_scale, zero_point, w.spec.input_amax_limit, rows, None)
         x = codes
     out = x.new_empty(steps.out_shape, dtype=steps.out_dtype)
     operands = LinearOperands(x, x_scale, zero_point, w.packed, w_scale, sums, None, out)

@@ -9,7 +9,7 @@ import torch
 from riffle8.backends import BACKENDS
 from riffle8.blocks import Block, resolve_block
 from riffle8.formats import FORMATS
-from riffle8.hardware import Capabilities
+from riffle8.hardware import ARCHITECTURES, Capabilities
 from riffle8.layouts import Layout
 from riffle8.ops.choice import willing_kernels
 from riffle8.problem import (
@@ -123,6 +123,10 @@ def model_builds(
     """Every layer's kernels, and the surrounding ones for the first shape and the first M."""
     if not hardware.is_gpu:
         raise ValueError(f"{hardware.arch} is no GPU; its native core is built with the package")
+    # The compiler ends the process on a name that it does not know.
+    if hardware.arch not in ARCHITECTURES and not hardware.arch.startswith(("gfx11", "gfx12")):
+        known = ", ".join(name for name, each in ARCHITECTURES.items() if each.is_gpu)
+        raise ValueError(f"cannot compile for {hardware.arch}; the architectures are {known}")
     if first is not None and first not in BACKENDS:
         raise ValueError(f"unknown backend {first!r}; the backends are {', '.join(BACKENDS)}")
     for name in (first or "gpu", "gpu"):

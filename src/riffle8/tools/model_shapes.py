@@ -73,6 +73,9 @@ def model_projections(
         dtype = kernel_dtype(config.dtype) if config.dtype in FLOAT_DTYPES else torch.bfloat16
     with torch.device("meta"):
         model = model_class(config, trust_remote_code)._from_config(config, dtype=dtype)
+    heads = getattr(config.get_text_config(), "num_attention_heads", shards)
+    if heads % shards:
+        raise ValueError(f"the {heads} attention heads of {name} cannot be split {shards} ways")
     plan = getattr(config.get_text_config(), "base_model_tp_plan", None) or {}
     if shards > 1 and not plan:
         raise ValueError(f"transformers has no tensor-parallel plan for {name}; pass --shape")

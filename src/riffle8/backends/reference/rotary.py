@@ -52,4 +52,5 @@ def _rotary(
     new_keys = rotate(part(heads.key_start, heads.key_heads, key_norm), cos, sin)
     slots = torch.arange(problem.tokens, device=keys.device) + (0 if position is None else position)
     keys.index_copy_(2, slots, new_keys.to(keys.dtype).transpose(1, 2))
-    values.index_copy_(2, slots, part(heads.value_start, heads.key_heads, None).transpose(1, 2))
+    new_values = part(heads.value_start, heads.key_heads, None)
+    values.index_copy_(2, slots, new_values.to(values.dtype).transpose(1, 2))

@@ -20,7 +20,6 @@ from riffle8.backends.cpu import core
 from riffle8.backends.cpu.core import Call
 from riffle8.backends.cpu.linear_16bit import Native16BitLinear
 from riffle8.backends.cpu.recording import Recording, addresses, noting_calls
-from riffle8.blocks import round_up
 from riffle8.formats import HALF_DTYPES
 from riffle8.nn.generation.capture import HostReadGuard, NotCapturableError
 from riffle8.ops.linear import linear, plan
@@ -37,7 +36,6 @@ _RECORDABLE = {
     f"riffle8::{name}" for name in ("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "rotary")
 }
 _MOST_KEPT_BYTES = 256 << 20
-_KEY_STEP = 16  # attention's share of the cache grows by this many tokens, to reuse its views
 
 
 def why_not_on_cpu(model: Any) -> str | None:
@@ -201,26 +199,24 @@ class _Span:
 
     def __init__(self, mask: Tensor) -> None:
         self.mask, self.version = mask, mask._version
-        self.keys = slice(None)
+        self.keys, self.seen_mask = (0, mask.shape[-1]), mask  # the first key, and how many
 
     def measure(self) -> None:
         mask = self.mask
         is_seen = mask if mask.dtype is torch.bool else mask != -torch.inf
         seen = is_seen.reshape(-1, mask.shape[-1]).any(0).nonzero()
-        self.keys = slice(None)
+        self.keys = 0, mask.shape[-1]
         if len(seen):
-            first, last = int(seen[0]), int(seen[-1])
-            self.keys = slice(first - first % _KEY_STEP, round_up(last + 1, _KEY_STEP))
+            # Exactly, as even masked keys change the order in which attention rounds.
+            self.keys = int(seen[0]), int(seen[-1] - seen[0]) + 1
+        self.seen_mask = mask.narrow(-1, *self.keys)
 
 
 class _Attention:
     def __init__(self, attend: Callable, k: Tensor, v: Tensor, span: _Span, out: Tensor) -> None:
         self._attend, self._k, self._v, self._span, self._out = attend, k, v, span, out
-        self._keys: slice | None = None
-        self._views: tuple[Tensor, ...] = ()
 
     def __call__(self) -> None:
-        if (keys := self._span.keys) != self._keys:
-            self._keys = keys
-            self._views = self._k[..., keys, :], self._v[..., keys, :], self._span.mask[..., keys]
-        self._out.copy_(self._attend(*self._views))
+        first, count = self._span.keys
+        k, v = self._k.narrow(-2, first, count), self._v.narrow(-2, first, count)
+        self._out.copy_(self._attend(k, v, self._span.seen_mask))

@@ -41,8 +41,15 @@ class Sharding:
             vars(module).update(attributes)
         for module, (kind, whole_size) in self.exchanges.items():
             layers.mix_in(module, kind, self.ranks, whole_size)
+        for module in model.modules():
+            if hasattr(type(module), "resize_token_embeddings"):
+                vars(module)["resize_token_embeddings"] = _refuse_resizing
         if hasattr(model, "generation_config") and hasattr(type(model), "generate"):
             vars(model)["generate"] = GenerateInStep(model, self.ranks)
+
+
+def _refuse_resizing(*args: Any, **kwargs: Any) -> None:
+    raise ValueError("the model holds only one rank's share; resize it before r8.parallelize")
 
 
 def plan_sharding(model: nn.Module, ranks: Ranks) -> Sharding:
@@ -51,6 +58,7 @@ def plan_sharding(model: nn.Module, ranks: Ranks) -> Sharding:
         raise ValueError("the model is already parallelized")
     planner = _Planner(model, ranks)
     planner.visit("", model)
+    planner.check_plan_applies()
     planner.cut_embedding()
     planner.check_ties()
     return planner.sharding
@@ -60,6 +68,7 @@ class _Planner:
     def __init__(self, model: Any, ranks: Ranks) -> None:
         self.sharding, self._model, self._ranks = Sharding(ranks), model, ranks
         self._plan = dict(getattr(model, "tp_plan", None) or {})
+        self._is_planned = False  # whether the plan names any module
         has_experts = any(map(_are_gated_mlps, model.modules()))
         if not (has_experts or any(style.startswith("rowwise") for style in self._plan.values())):
             raise ValueError(f"{type(model).__name__} has no tensor-parallel plan (tp_plan)")
@@ -70,6 +79,7 @@ class _Planner:
         # Plans differ on experts, and newer ones leave them out, so none is asked about them.
         experts = {key for key, child in module.named_children() if holds_experts(child)}
         styles = {key: self._style(path) for key, path in paths.items() if key not in experts}
+        self._is_planned |= any(styles.values())
         if type(module).__name__ == "DeepseekV3Attention" and styles["o_proj"] is None:
             styles = {key: _LATENT_ATTENTION.get(key) for key in paths}
         parts = _merged_parts(module, styles)
@@ -82,11 +92,34 @@ class _Planner:
         for key, style in styles.items():
             if style is not None and style not in _WHOLE:
                 self._cut(paths[key], module, key, style, parts.get(key), heads)
+        if heads is not None:
+            self._check_heads_are_cut(name, module, heads)
         for key, child in module.named_children():
             if key not in experts:
                 self.visit(paths[key], child)
             elif _are_gated_mlps(child):
                 self._cut_experts(paths[key], child)
+
+    def check_plan_applies(self) -> None:
+        if self._plan and not self._is_planned:
+            raise ValueError(
+                f"the tensor-parallel plan names no module of this {type(self._model).__name__}; "
+                "parallelize the transformers model itself, not a wrapper around it"
+            )
+
+    def _check_heads_are_cut(self, name: str, attention: Any, heads: HeadShare) -> None:
+        counts = (heads.all_keys, heads.queries * self._ranks.count)
+        for key, parameter in attention.named_parameters():
+            owner, _, own_name = key.rpartition(".")
+            module = attention.get_submodule(owner)
+            if (module, own_name) in self.sharding.cuts or isinstance(module, nn.Linear):
+                continue
+            # A child's vector is a norm's gain, whatever its length.
+            may_be_by_head = parameter.dim() > (0 if module is attention else 1)
+            if may_be_by_head and len(parameter) in counts and self._ranks.count > 1:
+                raise ValueError(
+                    f"{name}.{key} has a part for each head, which the model's plan does not split"
+                )
 
     def _style(self, path: str) -> str | None:
         return self._plan.get(path) or self._plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", path))

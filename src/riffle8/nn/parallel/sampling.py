@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +29,10 @@ class GenerateInStep:
             raise ValueError("max_time would stop each rank at another token; use max_new_tokens")
         generator = _generator_of(model.device)
         requests, states = zip(
-            *self._ranks.collect((_request(args, kwargs), generator.get_state())), strict=True
+            *self._ranks.collect(
+                (_request(args, settings.to_dict() | kwargs), generator.get_state())
+            ),
+            strict=True,
         )
         for rank, request in enumerate(requests):
             if differing := {name for name, _ in request ^ requests[0]}:
@@ -52,16 +55,20 @@ def _generator_of(device: torch.device) -> torch.Generator:
     )
 
 
-def _request(args: tuple, kwargs: dict[str, Any]) -> set[tuple[str, object]]:
+def _request(args: tuple, options: dict[str, Any]) -> set[tuple[str, object]]:
     """The arguments that can be compared. A streamer, for one, is each rank's own affair."""
-    marks: set[tuple[str, object]] = set()
-    for name, value in (*zip(["inputs"], args, strict=False), *kwargs.items()):
-        if isinstance(value, Tensor):
-            data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            marks.add((name, (tuple(value.shape), zlib.crc32(data.tobytes()))))
-        elif isinstance(value, (bool, int, float, str)):
-            marks.add((name, value))
-    return marks
+    named = (*zip(["inputs"], args, strict=False), *options.items())
+    return {(name, mark) for name, value in named if (mark := _mark(value)) is not None}
+
+
+def _mark(value: object) -> Hashable:
+    if isinstance(value, Tensor):
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return tuple(value.shape), zlib.crc32(data.tobytes())
+    if isinstance(value, (list, tuple, dict)):
+        marks = tuple(map(_mark, value.items() if isinstance(value, dict) else value))
+        return marks if any(each is not None for each in marks) else None
+    return value if isinstance(value, (bool, int, float, str)) else None
 
 
 @contextlib.contextmanager
