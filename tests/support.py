@@ -190,3 +190,23 @@ def tiny_model(family="llama", dtype=torch.float32, **overrides):
         sizes |= {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
     config = AutoConfig.for_model(family, **(sizes | overrides))
     return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def both_ways(model, input_ids, **options):
+    """What `r8.generate` and then transformers' own loop give, from the same seed."""
+    options = {
+        "max_new_tokens": 12,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    } | options
+    torch.manual_seed(1)
+    expected = model.generate(input_ids=input_ids, **options)
+    torch.manual_seed(1)
+    return r8.generate(model, input_ids, **options), expected
+
+
+def assert_as_transformers(model, input_ids, **options):
+    actual, expected = both_ways(model, input_ids, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+    return actual, expected

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import tiny_model
+from support import assert_as_transformers, both_ways, tiny_model
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
@@ -43,24 +43,6 @@ def converted(family="llama", scheme="int8-weight-only", dtype=torch.float32, **
 
 def prompt(batch=1, length=7):
     return torch.randint(2, 211, (batch, length))
-
-
-def both_ways(model, input_ids, **options):
-    options = {
-        "max_new_tokens": 12,
-        "return_dict_in_generate": True,
-        "output_logits": True,
-    } | options
-    torch.manual_seed(1)
-    expected = model.generate(input_ids=input_ids, **options)
-    torch.manual_seed(1)
-    return r8.generate(model, input_ids, **options), expected
-
-
-def assert_as_transformers(model, input_ids, **options):
-    actual, expected = both_ways(model, input_ids, **options)
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

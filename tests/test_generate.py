@@ -12,7 +12,7 @@ import emulated_graphs
 import pytest
 import torch
 import transformers
-from support import tiny_model
+from support import assert_as_transformers, tiny_model
 
 import riffle8 as r8
 from riffle8.nn.generation import capture, replay
@@ -50,21 +50,6 @@ def model(device):
 
 def prompt(model, batch=1, length=7):
     return torch.randint(2, 211, (batch, length), device=model.device)
-
-
-def assert_as_transformers(model, input_ids, **options):
-    options = {
-        "max_new_tokens": 12,
-        "return_dict_in_generate": True,
-        "output_logits": True,
-    } | options
-    torch.manual_seed(1)
-    expected = model.generate(input_ids=input_ids, **options)
-    torch.manual_seed(1)
-    actual = r8.generate(model, input_ids, **options)
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
-    return actual, expected
 
 
 def cache_of(output):

@@ -11,12 +11,12 @@ from torch import Tensor
 from riffle8.backends.kernel import LinearOperands
 from riffle8.backends.reference.grouped_linear import runs
 from riffle8.blocks import Block, block_grid, resolve_block, spread
-from riffle8.ops.arguments import Form, check_float_dtype, form_of, kernel_dtype, kernel_input
-from riffle8.ops.choice import PLAN_CACHE_SIZE, choose, first_backend
+from riffle8.ops.arguments import Form, check_float_dtype, form_of, kernel_dtype
+from riffle8.ops.choice import PLAN_CACHE_SIZE, choose
+from riffle8.ops.linear import needs_operator, prepare_input, signature
 from riffle8.ops.linear_plan import Plan, Signature, check, describe
-from riffle8.ops.storage import Storage, spec_from_text, sum_codes
+from riffle8.ops.storage import Storage, spec_from_text
 from riffle8.problem import GroupedLinearProblem, QuantizeProblem
-from riffle8.tracing import is_traced
 
 
 def grouped_linear(
@@ -27,7 +27,7 @@ def grouped_linear(
     offsets: Tensor,  # [E], the row at which each expert's run ends
     out_dtype: torch.dtype,
 ) -> Tensor:
-    if is_traced(x) or (x.requires_grad and torch.is_grad_enabled()):
+    if needs_operator(x, None):
         return _op(x, x_scale, x_block, offsets, out_dtype, w.shape, w.spec.as_text(), *w[2:])
     return _run(x, x_scale, x_block, w, offsets, out_dtype)
 
@@ -39,23 +39,7 @@ def plan(
 
 
 def _signature(x: Tensor, x_block: Block | None, w: Storage, out_dtype: torch.dtype) -> Signature:
-    return Signature(
-        x.shape,
-        x.dtype,
-        x.device,
-        x_block,
-        w.shape,
-        w.packed.dtype,
-        w.packed.device,
-        w.spec,
-        static_scale=w.input_scale is not None,
-        static_zero_point=w.input_zero_point is not None,
-        bias=None,
-        out_dtype=out_dtype,
-        fast_accum=False,
-        returns_amax=False,
-        backend=first_backend.get(),
-    )
+    return Signature(*signature(x, x_block, w, None, out_dtype, fast_accum=False))
 
 
 def _check(call: Signature, offsets: Form) -> None:
@@ -109,19 +93,11 @@ def _run(
     if offsets.dtype is not torch.int32:
         offsets = offsets.clamp(0, len(x)).int()
 
-    x, w_scale, zero_point, sums = kernel_input(x), _scales_by_expert(w), None, None
-    if steps.quantize is not None:
-        x_scale, zero_point = w.input_scale, w.input_zero_point
-        if x_scale is None:
-            x_scale = x.new_empty(steps.x_grid, dtype=torch.float32)
-            zero_point = torch.empty_like(x_scale, dtype=torch.int32) if steps.zero_point else None
-        if steps.zero_point:
-            sums = sum_codes(w.codes) if w.code_sums is None else w.code_sums
-        codes = torch.empty_like(x, dtype=w.packed.dtype)
-        masks_rows = cast(QuantizeProblem, steps.quantize.problem).masks_rows
-        rows = offsets.amax().clamp(0, len(x)).long() if masks_rows else None
-        steps.quantize.launch(x, codes, x_scale, zero_point, w.spec.input_amax_limit, rows, None)
-        x = codes
+    rows = None
+    if steps.quantize is not None and cast(QuantizeProblem, steps.quantize.problem).masks_rows:
+        rows = offsets.amax().clamp(0, len(x)).long()
+    x, x_scale, zero_point, sums = prepare_input(steps, x, x_scale, w, rows)
+    w_scale = _scales_by_expert(w)
     out = x.new_empty(steps.out_shape, dtype=steps.out_dtype)
     operands = LinearOperands(x, x_scale, zero_point, w.packed, w_scale, sums, None, out)
     steps.multiply.launch(operands, offsets.contiguous())

@@ -26,7 +26,7 @@ def linear(
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    if _needs_operator(x, bias):
+    if needs_operator(x, bias):
         return _linear_op(
             x, bias, x_scale, x_block, w.shape, w.spec.as_text(), *w[2:], out_dtype, fast_accum
         )
@@ -45,7 +45,7 @@ def linear_with_epilogue(
     returns_amax: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The product as floats or as codes, and its largest magnitude if that is asked for."""
-    if not _needs_operator(x, bias):
+    if not needs_operator(x, bias):
         steps = plan(x, x_block, w, bias, out_dtype, fast_accum, returns_amax)
         if steps.has_epilogue:
             amax = x.new_zeros((), dtype=torch.float32) if returns_amax else None
@@ -68,10 +68,10 @@ def plan(
     fast_accum: bool,
     returns_amax: bool = False,
 ) -> Plan:
-    return plan_linear(*_signature(x, x_block, w, bias, out_dtype, fast_accum, returns_amax))
+    return plan_linear(*signature(x, x_block, w, bias, out_dtype, fast_accum, returns_amax))
 
 
-def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
+def needs_operator(x: Tensor, bias: Tensor | None) -> bool:
     needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     return is_traced(x) or (needs_gradient and torch.is_grad_enabled())
 
@@ -86,7 +86,7 @@ def matrix_scales(x: Storage) -> tuple[Tensor, Block]:
     return scale.reshape(scale.shape[:-1].numel(), scale.shape[-1]).contiguous(), (rows, block[-1])
 
 
-def _signature(
+def signature(
     x: Tensor,
     x_block: Block | None,
     w: Storage,
@@ -141,23 +141,31 @@ def _launch(
     if steps.multiply is None:
         return out.zero_() if bias is None else out.copy_(bias)
 
-    x, zero_point, sums = kernel_input(x), None, None
-    if steps.quantize is not None:
-        x_scale, zero_point = w.input_scale, w.input_zero_point
-        if x_scale is None:
-            x_scale = x.new_empty(steps.x_grid, dtype=torch.float32)
-            zero_point = torch.empty_like(x_scale, dtype=torch.int32) if steps.zero_point else None
-        if steps.zero_point:
-            sums = sum_codes(w.codes) if w.code_sums is None else w.code_sums
-        codes = torch.empty_like(x, dtype=w.packed.dtype)
-        steps.quantize.launch(x, codes, x_scale, zero_point, w.spec.input_amax_limit, None, None)
-        x = codes
+    x, x_scale, zero_point, sums = prepare_input(steps, x, x_scale, w)
     if bias is not None:
         bias = bias.contiguous()
     steps.multiply.launch(
         LinearOperands(x, x_scale, zero_point, w.packed, w.scale, sums, bias, out, out_scale, amax)
     )
     return out
+
+
+def prepare_input(
+    steps: Plan, x: Tensor, x_scale: Tensor | None, w: Storage, valid_rows: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """x as the product reads it, its scale and zero point, and the sums of w that those need."""
+    x, sums = kernel_input(x), None
+    if steps.quantize is None:
+        return x, x_scale, None, None
+    scale, zero_point = w.input_scale, w.input_zero_point
+    if scale is None:
+        scale = x.new_empty(steps.x_grid, dtype=torch.float32)
+        zero_point = torch.empty_like(scale, dtype=torch.int32) if steps.zero_point else None
+    if steps.zero_point:
+        sums = sum_codes(w.codes) if w.code_sums is None else w.code_sums
+    codes = torch.empty_like(x, dtype=w.packed.dtype)
+    steps.quantize.launch(x, codes, scale, zero_point, w.spec.input_amax_limit, valid_rows, None)
+    return codes, scale, zero_point, sums
 
 
 def _regroup(
@@ -190,7 +198,7 @@ def _linear_op(*arguments: Any) -> Tensor:
 @_linear_op.register_fake
 def _linear_shape(*arguments: Any) -> Tensor:
     x, _, x_block, w, bias, out_dtype, fast_accum = _regroup(*arguments)
-    check(Signature(*_signature(x, x_block, w, bias, out_dtype, fast_accum)))
+    check(Signature(*signature(x, x_block, w, bias, out_dtype, fast_accum)))
     return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype)
 
 

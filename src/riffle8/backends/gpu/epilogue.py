@@ -31,24 +31,12 @@ class Epilogue:
             problem.x_block_rows,
             problem.w_block_rows,
             problem.zero_point and not problem.scales_vary_along_k,
-            output_encoding(problem),
+            Encoding.of(problem.output) if problem.output else None,
         )
-
-
-def output_encoding(problem: LinearProblem) -> Encoding | None:
-    return Encoding.of(problem.output) if problem.output else None
 
 
 def stored_dtype(problem: LinearProblem) -> torch.dtype:
     return torch.uint8 if problem.output else problem.out_dtype
-
-
-def epilogue_arguments(problem: LinearProblem) -> tuple[Argument | None, Argument | None]:
-    """The types of `finish`'s two pointers."""
-    return (
-        pointer(torch.float32 if problem.output else None),
-        pointer(torch.int32 if problem.returns_amax else None),
-    )
 
 
 def operand_arguments(
@@ -58,7 +46,9 @@ def operand_arguments(
     x_scale = pointer(None if problem.weight_only else torch.float32)
     integers = pointer(torch.int32 if problem.zero_point else None)
     w_scale, bias = pointer(torch.float32), pointer(problem.bias_dtype)
-    return x, x_scale, integers, w, w_scale, integers, bias, out, *epilogue_arguments(problem)
+    out_scale = pointer(torch.float32 if problem.output else None)
+    amax = pointer(torch.int32 if problem.returns_amax else None)
+    return x, x_scale, integers, w, w_scale, integers, bias, out, out_scale, amax
 
 
 @triton.jit
