@@ -7,8 +7,9 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 # The oldest Triton that riffle8 supports, and the tests that compile kernels without a GPU.
 OLD_TRITON := 3.6.0
 OLD_TRITON_DIR := $(abspath $(VENV))/triton-$(OLD_TRITON)
-COMPILING_TESTS := $(addprefix tests/test_,$(addsuffix .py,\
-	compiling architectures cli_compile cdna_linear cdna_models amd_emulator safety_net))
+COMPILING_TESTS := tests/cli/test_cli_compile.py tests/ops/test_safety_net.py \
+	tests/support/test_amd_emulator.py \
+	$(patsubst %,tests/backends/test_%.py,compiling architectures cdna_linear cdna_models)
 
 .PHONY: demo test test-matrix check-gpu lint
 

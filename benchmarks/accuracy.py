@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import riffle8 as r8
-from riffle8.nn.scheme import SCHEMES
+from riffle8.convert.scheme import SCHEMES
 from riffle8.tools.evaluate import evaluate, next_token_logits
 from riffle8.tools.text import CALIBRATION_TOKENS, default_text, read_text, token_windows
 

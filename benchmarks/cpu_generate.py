@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
-from riffle8.nn.scheme import resolve_scheme
+from riffle8.convert.scheme import resolve_scheme
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = LlamaConfig(

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
-from riffle8.nn.scheme import SCHEMES
+from riffle8.convert.scheme import SCHEMES
 
 SHAPES = [(4096, 4096), (1536, 576)]  # (N, K)
 ROW_COUNTS = [1, 16, 128, 1024]

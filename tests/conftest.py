@@ -3,16 +3,15 @@ import importlib
 import os
 import sys
 
-import core_builds
 import pytest
 import torch
-from amd_emulator import emulate
 from hypothesis import HealthCheck, settings
-from support import CDNA, DEVICES, TARGETS, Target, installed_cores, use_core
 
 import riffle8 as r8
 from riffle8.backends.cpu import core
 from riffle8.cli import main
+from tests.support import CDNA, DEVICES, TARGETS, Target, core_builds, installed_cores, use_core
+from tests.support.amd_emulator import emulate
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import E4M3, E4M3_FNUZ, E5M2, FORMATS, numpy_type
 
 import riffle8 as r8
 from riffle8 import comparison
+from tests.support import E4M3, E4M3_FNUZ, E5M2, FORMATS, numpy_type
 
 NAN, INF = math.nan, math.inf
 

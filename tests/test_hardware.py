@@ -1,7 +1,7 @@
 import pytest
-from support import E4M3, E4M3_FNUZ
 
 import riffle8 as r8
+from tests.support import E4M3, E4M3_FNUZ
 
 
 @pytest.mark.parametrize(

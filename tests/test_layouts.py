@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support import CDNA, E4M3, E4M3_FNUZ, assert_same_packed, packed_weight, same_bits
 
 import riffle8 as r8
 from riffle8.hardware import capabilities_of
 from riffle8.layouts import LAYOUTS
+from tests.support import CDNA, E4M3, E4M3_FNUZ, assert_same_packed, packed_weight, same_bits
 
 each_layout = pytest.mark.parametrize("name", LAYOUTS)
 

@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
+from torch import nn
+
+import riffle8 as r8
+from riffle8 import hardware
+from tests.support import (
     E4M3,
     E4M3_FNUZ,
     LAYOUTS,
@@ -17,10 +21,6 @@ from support import (
     relative_error,
     same_bits,
 )
-from torch import nn
-
-import riffle8 as r8
-from riffle8 import hardware
 
 MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode]
 each_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.__name__)

@@ -1,10 +1,13 @@
 """Run PyTorch models with 8-bit weights and activations, faster than in 16 bits."""
 
+from riffle8 import old_names as _old_names  # noqa: F401  (lets released pickles load)
 from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTensor's operators)
 from riffle8.checkpoints.files import CheckpointError
 from riffle8.checkpoints.load import load
 from riffle8.checkpoints.save import save
 from riffle8.comparison import compare
+from riffle8.convert.quantize_model import quantize_model
+from riffle8.convert.scheme import Scheme
 from riffle8.functional import (
     add_rmsnorm_quantize,
     compute_scale,
@@ -19,13 +22,11 @@ from riffle8.functional import (
 from riffle8.hardware import capabilities
 from riffle8.inspection import explain
 from riffle8.nn.experts import Experts
-from riffle8.nn.generation import generate
 from riffle8.nn.linear import Linear
-from riffle8.nn.parallel import parallelize
-from riffle8.nn.quantize_model import quantize_model
-from riffle8.nn.scheme import Scheme
 from riffle8.ops.choice import use_backend
 from riffle8.ops.input_rule import InputRule
+from riffle8.parallel import parallelize
+from riffle8.runtime import generate
 from riffle8.tensor import PackedTensor
 
 __version__ = "0.1.0"

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from riffle8.tracing import constant_when_compiled
+from riffle8.compat.torch_internals import constant_when_compiled
 
 _OCP, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _KIB = 1024

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.functional import explain_linear
-from riffle8.nn.fusion import explain_fusion
+from riffle8.models.fusion import explain_fusion
 from riffle8.tensor import PackedTensor
 
 

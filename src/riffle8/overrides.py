@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from riffle8.compat.torch_internals import schema_of, tree_map_only, without_subclass_overrides
 from riffle8.formats import FLOAT_DTYPES, FORMATS, HALF_DTYPES
 from riffle8.functional import multiply
 from riffle8.ops.quantize import quantize
@@ -48,7 +48,7 @@ def _dispatch(operator: Any, args: Sequence, kwargs: dict) -> Any:
     if result is not NotImplemented:
         return result
 
-    for position, parameter in enumerate(operator._schema.arguments):
+    for position, parameter in enumerate(schema_of(operator).arguments):
         value = args[position] if position < len(args) else kwargs.get(parameter.name)
         values = value if isinstance(value, (list, tuple)) else [value]
         if parameter.alias_info is not None and any(isinstance(v, PackedTensor) for v in values):
@@ -236,7 +236,7 @@ def _set_data(q: Tensor, value: Tensor) -> None:
             "the .data of a PackedTensor can be exchanged only with another's; store new values "
             "with .copy_(), or read them with .dequantize()"
         )
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_overrides():
         q.data = value
     PackedTensor.__init__(q, storage_of(value), value.dtype, value._transposed)
 

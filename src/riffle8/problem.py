@@ -129,6 +129,12 @@ class LinearProblem:
         return self.x_k_blocks > 1 or self.w_k_blocks > 1
 
     @property
+    def longest_step(self) -> int:
+        """Along K, up to 128 elements, that stays inside one scale block of each operand."""
+        blocks = (block[1] for block in (self.x_block, self.w_block) if block)
+        return math.gcd(128, *(extent for extent in blocks if extent < self.k))
+
+    @property
     def may_overflow_int32(self) -> bool:
         largest_product = 128 * (255 if self.zero_point else 128)
         return self.is_integer and self.k * largest_product >= 2**31

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from riffle8.blocks import Block
+from riffle8.compat.torch_internals import make_wrapper_subclass, without_subclass_overrides
 from riffle8.formats import dtype_name
 from riffle8.layouts import PLAIN, layout_named
 from riffle8.ops.arguments import check_float_dtype
@@ -46,7 +47,7 @@ class PackedTensor(Tensor):
             strides.insert(0, strides[0] * torch.sym_max(size, 1))
         if transposed:
             shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
-        return Tensor._make_wrapper_subclass(
+        return make_wrapper_subclass(
             cls, shape, strides=strides, dtype=dtype, device=stored.packed.device
         )
 
@@ -111,7 +112,7 @@ class PackedTensor(Tensor):
             result = cls._functions[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             return func(*args, **kwargs)
 
     @classmethod

@@ -1,13 +1,14 @@
 """Telling eager calls from traced ones, without importing torch's compiler."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import torch
 
-FunctionT = TypeVar("FunctionT", bound=Callable)
+from riffle8.compat.torch_internals import count_dispatch_modes
 
 _REAL_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class NotCapturableError(RuntimeError):
+    """A step does something that a captured graph would not repeat."""
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -18,11 +19,5 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(tensor) not in _REAL_TYPES
-        or torch._C._len_torch_dispatch_stack() > 0
+        or count_dispatch_modes() > 0
     )
-
-
-def constant_when_compiled(function: FunctionT) -> FunctionT:
-    """`torch.compiler.assume_constant_result`, which itself would import Triton."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function

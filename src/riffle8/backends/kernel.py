@@ -193,3 +193,9 @@ class UntunedKernel(Kernel[ProblemT, None, LaunchT]):
 
     def default_config(self, problem: ProblemT) -> None:
         return None
+
+
+def describe_error(error: Exception) -> str:
+    """In one line. A compiler quotes the source first, and names the cause last."""
+    cause = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {cause}"

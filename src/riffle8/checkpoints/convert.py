@@ -22,15 +22,15 @@ from riffle8.checkpoints.files import (
 from riffle8.checkpoints.matching import Match, match_tensors
 from riffle8.checkpoints.save import linear_layer_names
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
-from riffle8.checkpoints.skeleton import build_skeleton, read_config, stored_dtype
+from riffle8.checkpoints.skeleton import build_skeleton, model_dtype, read_config
 from riffle8.checkpoints.stacks import names_on_disk
 from riffle8.checkpoints.staging import check_target, staged_folder
 from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.checkpoints.writer import CheckpointWriter
+from riffle8.convert.expert_weights import STACKS, find_experts, pack_stack
+from riffle8.convert.linear_weights import find_weights, is_conv1d, skipped_modules
+from riffle8.convert.scheme import SCHEMES, Scheme
 from riffle8.functional import quantize
-from riffle8.nn.expert_weights import STACKS, find_experts, pack_stack
-from riffle8.nn.layers import find_weights, is_conv1d, skipped_modules
-from riffle8.nn.scheme import SCHEMES, Scheme
 
 DEFAULT_SCHEME = "fp8"  # whatever the machine, since the checkpoint is for others too
 
@@ -61,7 +61,7 @@ def convert(
     check_paths(source, target, overwrite=overwrite)
     contents = read_contents(find_folder(source))
     config = read_config(contents.folder, source, trust_remote_code)
-    dtype = stored_dtype(config, contents.others.values())
+    dtype = model_dtype(config, contents.others.values())
     model = build_skeleton(contents.folder, config, dtype, trust_remote_code)
     match = match_tensors(model, contents)
     contents.note_cache_scales()

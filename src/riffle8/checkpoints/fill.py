@@ -11,13 +11,14 @@ from riffle8.checkpoints.files import Progress, StoredTensor
 from riffle8.checkpoints.matching import Match
 from riffle8.checkpoints.stacks import CodeStack, FloatStack
 from riffle8.checkpoints.stored_layer import LayerSource
+from riffle8.compat.modules import own_buffers, own_parameters
+from riffle8.convert.expert_weights import STACKS, find_experts, install_experts, pack_stack
+from riffle8.convert.linear_weights import WeightGroup, find_weights
+from riffle8.convert.scheme import Scheme
 from riffle8.functional import preshuffle
-from riffle8.nn.expert_weights import STACKS, find_experts, install_experts, pack_stack
-from riffle8.nn.layers import WeightGroup, find_weights
-from riffle8.nn.parallel.plan import Sharding
-from riffle8.nn.parallel.weights import pack_part, pack_stack_part
-from riffle8.nn.scheme import Scheme
 from riffle8.ops.cuts import Cut
+from riffle8.parallel.sharding import Sharding
+from riffle8.parallel.weights import pack_part, pack_stack_part
 from riffle8.tensor import PackedTensor
 
 _Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters or buffers
@@ -115,13 +116,14 @@ class Filler:
 
     def _move(self, slots: list[_Slot]) -> None:
         module, name = slots[0]
-        old = (module._parameters | module._buffers)[name]
+        old = (own_parameters(module) | own_buffers(module))[name]
         assert old is not None
         new = self._values(old, self._cut(module, name))
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         for module, name in slots:
-            table: dict = module._parameters if name in module._parameters else module._buffers
+            parameters = own_parameters(module)
+            table: dict = parameters if name in parameters else own_buffers(module)
             table[name] = new
 
 
@@ -142,7 +144,7 @@ def _other_tensors(model: nn.Module, converted: set[tuple[nn.Module, str]]) -> l
     """For each tensor but the `converted` ones, the places that hold it."""
     slots: dict[int, list[_Slot]] = defaultdict(list)
     for module in model.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None and (module, name) not in converted:
                 slots[id(tensor)].append((module, name))
     return list(slots.values())

@@ -12,15 +12,16 @@ from riffle8.checkpoints.contents import Contents, read_contents
 from riffle8.checkpoints.files import CheckpointError, Progress, find_folder
 from riffle8.checkpoints.fill import Filler
 from riffle8.checkpoints.matching import Match, check_complete, match_tensors
-from riffle8.checkpoints.skeleton import build_skeleton, read_config, stored_dtype
+from riffle8.checkpoints.skeleton import build_skeleton, model_dtype, read_config
+from riffle8.compat.transformers_internals import keeps_float32_modules
+from riffle8.convert.linear_weights import skipped_modules, untie_heads
+from riffle8.convert.save_guard import guard_save_pretrained
+from riffle8.convert.scheme import Scheme, resolve_scheme
 from riffle8.hardware import default_device
-from riffle8.nn.fusion import fuse_model
-from riffle8.nn.layers import skipped_modules, untie_heads
-from riffle8.nn.parallel.plan import plan_sharding
-from riffle8.nn.parallel.ranks import Ranks
-from riffle8.nn.save_guard import guard_save_pretrained
-from riffle8.nn.scheme import Scheme, resolve_scheme
+from riffle8.models.fusion import fuse_model
 from riffle8.ops.arguments import check_float_dtype
+from riffle8.ops.ranks import Ranks
+from riffle8.parallel.sharding import plan_sharding
 
 
 def load(
@@ -57,14 +58,14 @@ def load(
         check_float_dtype("dtype", dtype)
     contents = read_contents(find_folder(name_or_path))
     config = read_config(contents.folder, str(name_or_path), trust_remote_code)
-    dtype = dtype or stored_dtype(config, contents.others.values())
+    dtype = dtype or model_dtype(config, contents.others.values())
     model = build_skeleton(contents.folder, config, dtype, trust_remote_code)
     match = match_tensors(model, contents)
     contents.note_cache_scales()
     if match.is_8_bit and scheme != "auto":
         warnings.warn(f"{name_or_path} is already 8-bit, so it keeps its own scheme", stacklevel=2)
 
-    if match.needs_transformers or _keeps_layers_in_float32(model, dtype):
+    if match.needs_transformers or keeps_float32_modules(model, dtype):
         model = _load_with_transformers(model, contents, match, dtype)
         match = replace(match, tensors={})
     sharding = None if ranks is None else plan_sharding(model, ranks)
@@ -88,12 +89,6 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
         raise ValueError(
             f"device {str(device)!r} cannot be used: {str(error).splitlines()[0]}"
         ) from error
-
-
-def _keeps_layers_in_float32(model: Any, dtype: torch.dtype) -> bool:
-    if getattr(model, "_keep_in_fp32_modules_strict", None):
-        return dtype.itemsize == 2
-    return dtype == torch.float16 and bool(getattr(model, "_keep_in_fp32_modules", None))
 
 
 def _load_with_transformers(

@@ -12,9 +12,10 @@ from riffle8.checkpoints.contents import Contents
 from riffle8.checkpoints.files import CheckpointError, StoredTensor
 from riffle8.checkpoints.stacks import EXPERT_WEIGHT, CodeStack, FloatStack, stacking_order
 from riffle8.checkpoints.stored_layer import LayerSource, StoredLayer
+from riffle8.compat.transformers_internals import optional_tensor_patterns, spare_tensor_patterns
+from riffle8.convert.expert_weights import STACKS, holds_experts, why_not_gated_mlps
+from riffle8.convert.linear_weights import is_conv1d, output_heads, untie_embeddings
 from riffle8.formats import FLOAT_DTYPES, FORMATS
-from riffle8.nn.expert_weights import STACKS, holds_experts, why_not_gated_mlps
-from riffle8.nn.layers import is_conv1d, output_heads, untie_embeddings
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 _QUANTIZATION_TENSOR = re.compile(
@@ -49,7 +50,7 @@ def match_tensors(model: Any, contents: Contents) -> Match:
     names_of, match, derived = _Names(model, state), Match(), set()
     stacked = _match_stacks(model, contents, names_of, match)
     merged: set[tuple[str, ...]] = set()  # experts that transformers joins in some other way
-    spare = _matcher(model._keys_to_ignore_on_load_unexpected)
+    spare = _matcher(spare_tensor_patterns(model))
 
     for layer in contents.layers.values():
         if f"{layer.name}.weight" in stacked:
@@ -252,7 +253,7 @@ def _each_is_stored_once(model: Any, contents: Contents, found: set[str]) -> boo
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
     counts = {names[0]: len(found.intersection(names)) for names in aliases.values()}
-    optional = _matcher(model._keys_to_ignore_on_load_missing)
+    optional = _matcher(optional_tensor_patterns(model))
     check_complete(contents, [name for name in counts if not counts[name] and not optional(name)])
     # With both sides of a tie on disk, only their values tell whether it still holds.
     return all(count == 1 for count in counts.values())

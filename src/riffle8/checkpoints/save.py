@@ -15,11 +15,11 @@ from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
 from riffle8.checkpoints.stacks import names_on_disk
 from riffle8.checkpoints.staging import staged_folder
 from riffle8.checkpoints.writer import CheckpointWriter
+from riffle8.convert.expert_weights import STACKS
 from riffle8.formats import dtype_name
-from riffle8.nn.expert_weights import STACKS
+from riffle8.models.sharded_layers import is_sharded
 from riffle8.nn.experts import Experts
 from riffle8.nn.linear import TransposedLinear
-from riffle8.nn.parallel.layers import is_sharded
 from riffle8.tensor import PackedTensor
 
 

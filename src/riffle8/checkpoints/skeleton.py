@@ -16,6 +16,7 @@ from riffle8.checkpoints.files import (
     read_json,
 )
 from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.compat.transformers_internals import build_model, with_special_floats
 from riffle8.formats import FLOAT_DTYPES
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModel")
@@ -23,10 +24,10 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModel")
 
 def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any:
     """The configuration of the model called `name`, without its quantization."""
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
+    from transformers import CONFIG_MAPPING
 
     fields = without_quantization(read_json(folder / CONFIG))
-    fields = PreTrainedConfig._decode_special_floats(fields)  # JSON has no infinity
+    fields = with_special_floats(fields)
     kind, own_classes = fields.get("model_type"), fields.get("auto_map") or {}
     if trust_remote_code and "AutoConfig" in own_classes:
         config_class = _remote_class(own_classes["AutoConfig"], name)
@@ -75,7 +76,7 @@ def _remote_class(reference: str, name: str) -> Any:
         raise CheckpointError(f"{reference} of {name} cannot be imported: {error}") from error
 
 
-def stored_dtype(config: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
+def model_dtype(config: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
     """The configured float type, or else the commonest among `tensors`."""
     if config.dtype in FLOAT_DTYPES:
         return config.dtype
@@ -122,7 +123,7 @@ def build_skeleton(folder: Path, config: Any, dtype: torch.dtype, trust_remote_c
 
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     try:
-        model = model_class(config, trust_remote_code)._from_config(config, dtype=dtype)
+        model = build_model(model_class(config, trust_remote_code), config, dtype)
     finally:
         hook.remove()
     model.tie_weights()

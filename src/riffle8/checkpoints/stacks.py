@@ -11,7 +11,7 @@ from torch import Tensor
 
 from riffle8.checkpoints.files import CheckpointError, StoredTensor, files_kept_open
 from riffle8.checkpoints.stored_layer import LayerSource
-from riffle8.nn.expert_weights import STACKS, block_of_each, join_matrices
+from riffle8.convert.expert_weights import STACKS, block_of_each, join_matrices
 from riffle8.ops.cuts import Cut
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import plain_storage

@@ -10,8 +10,8 @@ from torch import Tensor
 from riffle8.blocks import block_grid, ceil_div, resolve_block
 from riffle8.checkpoints.files import CheckpointError, StoredTensor
 from riffle8.checkpoints.formats.description import WHOLE_ROW, Description
+from riffle8.convert.scheme import Scheme
 from riffle8.functional import from_codes
-from riffle8.nn.scheme import Scheme
 from riffle8.nn.stored_scales import (
     INPUT_SCALES,
     WEIGHT_SCALES,

@@ -19,8 +19,8 @@ from riffle8.checkpoints.files import (
 )
 from riffle8.checkpoints.formats.description import WHOLE_ROW
 from riffle8.checkpoints.stored_layer import StoredLayer
+from riffle8.convert.scheme import Scheme
 from riffle8.formats import dtype_name
-from riffle8.nn.scheme import Scheme
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from riffle8.checkpoints.formats.compressed_tensors import FORMAT_VERSION, OWN_K
 from riffle8.checkpoints.formats.description import WHOLE_ROW, Fields
 from riffle8.checkpoints.shards import ShardWriter
 from riffle8.checkpoints.skeleton import without_quantization
+from riffle8.convert.expert_weights import split_matrices
+from riffle8.convert.scheme import Scheme
 from riffle8.formats import FORMATS
-from riffle8.nn.expert_weights import split_matrices
-from riffle8.nn.scheme import Scheme
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import Storage
 from riffle8.tensor import PackedTensor, oriented

@@ -5,12 +5,11 @@ import sys
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import torch
 import typer
 
+from riffle8.backends.kernel import describe_error
 from riffle8.cli.console import JsonOption, print_json, progress_bar
-from riffle8.cli.sizes import parse_block, parse_shapes, parse_sizes
-from riffle8.formats import E4M3, E5M2
+from riffle8.cli.sizes import parse_block, parse_dtype, parse_shapes, parse_sizes
 from riffle8.hardware import Capabilities, capabilities
 from riffle8.layouts import layout_named
 from riffle8.tools.compile import ROW_COUNTS, SHAPES, Build, model_builds
@@ -44,7 +43,7 @@ def compile_command(
         hardware,
         parse_shapes(shape) or SHAPES,
         sorted(parse_sizes("--m", m)) or ROW_COUNTS,
-        [_dtype(name.strip(), hardware) for name in dtype.split(",")],
+        [parse_dtype("--dtype", name.strip(), hardware) for name in dtype.split(",")],
         parse_block("--block", block),
         layout_named(hardware.layout if layout == "auto" else layout),
         backend,
@@ -68,15 +67,6 @@ def compile_command(
         raise typer.Exit(1)
 
 
-def _dtype(name: str, hardware: Capabilities) -> torch.dtype:
-    e4m3, e5m2 = (each.in_dialect(fnuz=hardware.fnuz).dtype for each in (E4M3, E5M2))
-    known = {"fp8": e4m3, "e5m2": e5m2, "int8": torch.int8}
-    known |= {"bf16": torch.bfloat16, "fp16": torch.float16}
-    if name not in known:
-        raise ValueError(f"--dtype takes {', '.join(known)}; got {name!r}")
-    return known[name]
-
-
 def _report(build: Build, hardware: Capabilities) -> dict[str, Any]:
     report: dict[str, Any] = {
         "kernel": build.kernel,
@@ -87,8 +77,7 @@ def _report(build: Build, hardware: Capabilities) -> dict[str, Any]:
     try:
         resources = build.compile()
     except Exception as error:  # compilers fail in many ways, and the other kernels still count
-        cause = str(error).strip().rpartition("\n")[2]
-        return report | {"error": f"could not be built: {type(error).__name__}: {cause}"}
+        return report | {"error": f"could not be built: {describe_error(error)}"}
     if resources.shared_bytes > hardware.shared_memory:
         report["error"] = f"needs {resources.shared_bytes} bytes of {_shared_name(hardware)}"
     return report | asdict(resources)

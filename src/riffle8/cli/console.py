@@ -13,7 +13,7 @@ from rich.progress import Progress
 
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import find_folder
-from riffle8.nn.scheme import Scheme, default_scheme_name
+from riffle8.convert.scheme import Scheme, default_scheme_name
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ModelArgument = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")]

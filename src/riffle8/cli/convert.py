@@ -24,7 +24,7 @@ from riffle8.cli.console import (
     progress_bar,
     quiet_transformers,
 )
-from riffle8.nn.scheme import SCHEMES, resolve_scheme
+from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.calibrated import load_calibrated
 from riffle8.tools.text import CALIBRATION_TOKENS, read_text, token_windows
 

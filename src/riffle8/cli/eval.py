@@ -23,8 +23,8 @@ from riffle8.cli.console import (
     quiet_transformers,
     scheme_label,
 )
+from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.formats import dtype_name
-from riffle8.nn.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.calibrated import load_calibrated
 from riffle8.tools.evaluate import Accuracy, check_predicts_next_token, evaluate, next_token_logits
 from riffle8.tools.layer_losses import LayerLoss, layer_losses

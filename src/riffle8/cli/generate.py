@@ -20,7 +20,7 @@ from riffle8.cli.console import (
     scheme_label,
 )
 from riffle8.cli.ranks import launched_ranks
-from riffle8.nn.scheme import SCHEMES, resolve_scheme
+from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.answer import Answer, answer, encode_prompt, load_tokenizer
 
 _DYNAMIC_SCHEMES = ", ".join(name for name, each in SCHEMES.items() if not each.static)

@@ -16,6 +16,7 @@ from riffle8.cli.console import DeviceOption, JsonOption, print_json
 from riffle8.cli.profile_tables import heading, summary, table
 from riffle8.cli.sizes import parse_block, parse_dtype, parse_shapes, parse_sizes
 from riffle8.formats import FORMATS
+from riffle8.hardware import capabilities_of
 from riffle8.tools.machine import describe_setting
 from riffle8.tools.profile import Profile, Selection, Workload, profile
 from riffle8.tools.profile.chart import check_can_draw, draw
@@ -77,10 +78,16 @@ def profile_command(
 ) -> None:
     """Verify and time every kernel that can run a product, beside torch's own."""
     where = resolve_device(device)
-    w_type = parse_dtype("--dtype", dtype, where)
-    x_type = parse_dtype("--x-dtype", x_dtype or ("bf16" if weight_only else dtype), where)
+    w_type = parse_dtype("--dtype", dtype, capabilities_of(where))
+    x_type = parse_dtype(
+        "--x-dtype", x_dtype or ("bf16" if weight_only else dtype), capabilities_of(where)
+    )
     float_type = torch.bfloat16 if x_type in FORMATS else x_type
-    out_type = float_type if out_dtype is None else parse_dtype("--out-dtype", out_dtype, where)
+    out_type = (
+        float_type
+        if out_dtype is None
+        else parse_dtype("--out-dtype", out_dtype, capabilities_of(where))
+    )
     workloads = [
         Workload(
             rows,

@@ -6,7 +6,7 @@ import torch
 
 from riffle8.blocks import Block
 from riffle8.formats import E4M3, E5M2, FORMATS, HALF_DTYPES, dtype_name
-from riffle8.hardware import uses_fnuz
+from riffle8.hardware import Capabilities
 
 
 def parse_sizes(option: str, values: list[str] | None) -> list[int]:
@@ -36,9 +36,9 @@ def parse_block(option: str, text: str) -> str | Block:
     return block
 
 
-def parse_dtype(option: str, text: str, device: torch.device) -> torch.dtype:
+def parse_dtype(option: str, text: str, hardware: Capabilities) -> torch.dtype:
     """A short name of an FP8 format stands for the device's own dialect."""
-    e4m3, e5m2 = (each.in_dialect(fnuz=uses_fnuz(device)).dtype for each in (E4M3, E5M2))
+    e4m3, e5m2 = (each.in_dialect(fnuz=hardware.fnuz).dtype for each in (E4M3, E5M2))
     short = {"fp8": e4m3, "e4m3": e4m3, "e5m2": e5m2, "int8": torch.int8}
     short |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     known = short | {dtype_name(each): each for each in (*FORMATS, *HALF_DTYPES, torch.float32)}

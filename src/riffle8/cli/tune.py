@@ -18,11 +18,12 @@ from riffle8.cli.console import (
 from riffle8.cli.profile import RoundsOption, ShapeOption, describe_wrong, fail_if_any
 from riffle8.cli.profile_tables import cell
 from riffle8.cli.sizes import parse_dtype, parse_shapes, parse_sizes
+from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.formats import FORMATS
-from riffle8.nn.scheme import SCHEMES, resolve_scheme
+from riffle8.hardware import capabilities_of
 from riffle8.ops import tuning
 from riffle8.tools.machine import describe_setting
-from riffle8.tools.model_shapes import Projection, model_projections
+from riffle8.tools.model_shapes import LayerShape, model_projections
 from riffle8.tools.profile.results import label
 from riffle8.tools.tune import tune
 
@@ -73,13 +74,13 @@ def tune_command(
     if tensor_parallel > 1 and not model:
         raise ValueError("--tensor-parallel splits a MODEL; with --shape, give a shard's shape")
     resolved = resolve_scheme(scheme, where)
-    floats = None if dtype is None else parse_dtype("--dtype", dtype, where)
+    floats = None if dtype is None else parse_dtype("--dtype", dtype, capabilities_of(where))
     if floats in FORMATS:
         raise ValueError(f"--dtype takes bf16, fp16 or fp32, got {dtype!r}; --scheme sets the rest")
     sizes = parse_sizes("--m", m) or [2**power for power in range(9 if where.type == "cpu" else 13)]
     rows = {tuning.rows_served(size): size for size in sorted(sizes)}.values()  # one for a range
     projections = [
-        Projection(n, k, resolved, floats or torch.bfloat16, bias) for n, k in parse_shapes(shape)
+        LayerShape(n, k, resolved, floats or torch.bfloat16, bias) for n, k in parse_shapes(shape)
     ]
     if model:
         quiet_transformers()

@@ -1,1 +1,1 @@
-"""Layers and whole models."""
+"""The layers with 8-bit weights: `Linear` and `Experts`."""

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from riffle8.backends.reference import experts as differentiable
 from riffle8.backends.reference.grouped_linear import runs
+from riffle8.compat.modules import has_hook
 from riffle8.formats import dtype_name
 from riffle8.nn.linear import as_parameter
 from riffle8.ops.arguments import check_float_dtype, check_tensor
+from riffle8.ops.definition import needs_gradient
 from riffle8.ops.experts import combine, scatter_quantize, sort_choices
 from riffle8.ops.grouped_linear import grouped_linear
 from riffle8.ops.silu_mul_quantize import silu_mul_quantize
@@ -66,7 +68,7 @@ class Experts(nn.Module):
                 *silu_mul_quantize(gate, up, target), target, down, offsets, x.dtype
             )
 
-        if _needs_gradient(y) or _needs_gradient(top_k_weights):
+        if needs_gradient(y, top_k_weights):
             return differentiable.combine(y, rows, top_k_weights)
         return combine(y, rows, top_k_weights)
 
@@ -79,13 +81,9 @@ class Experts(nn.Module):
         return f"{text}, codes={codes}, block={weight.block}, layout={weight.layout_name}"
 
 
-def _needs_gradient(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
-
-
 def _target(weight: Tensor, x: Tensor) -> Target | None:
     """What a fused quantizer may turn x into. Those record no gradient."""
-    if not isinstance(weight, PackedTensor) or _needs_gradient(x):
+    if not isinstance(weight, PackedTensor) or needs_gradient(x):
         return None
     return Target.input_of(oriented(weight))
 
@@ -117,8 +115,7 @@ def _is_silu(activation: object) -> bool:
         return activation is F.silu
     kind = type(activation)  # by name, so that models from elsewhere do not import transformers
     is_theirs = kind.__name__ == "SiLUActivation" and kind.__module__ == "transformers.activations"
-    is_hooked = activation._forward_hooks or activation._forward_pre_hooks
-    return (kind is nn.SiLU or is_theirs) and not is_hooked
+    return (kind is nn.SiLU or is_theirs) and not has_hook(activation)
 
 
 def _resolve_activation(activation: Activation | str) -> Activation:

@@ -1,6 +1,5 @@
 """Adding a residual, normalizing and quantizing, in one pass."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from riffle8.ops.arguments import Form, check_alike, form_of, kernel_dtype, kernel_input
-from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.choice import Choice, choose
+from riffle8.ops.definition import define_operator, planned
 from riffle8.ops.target import Target
 from riffle8.problem import NormQuantizeProblem
-from riffle8.tracing import is_traced
 
 
 class Norm(NamedTuple):
@@ -25,10 +24,7 @@ def add_rmsnorm_quantize(
     x: Tensor, residual: Tensor | None, norm: Norm, target: Target
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The codes, their scales, and `x + residual`. No gradient is recorded."""
-    if is_traced(x):
-        codes, scale, total = _op(x, residual, *norm, target.as_text(), target.scale)
-    else:
-        codes, scale, total = _run(x, residual, norm, target)
+    codes, scale, total = _operator(x, residual, norm, target)
     return codes, scale if target.scale is None else target.scale, x if residual is None else total
 
 
@@ -36,10 +32,12 @@ def plan(
     x: Tensor, residual: Tensor | None, norm: Norm, target: Target
 ) -> tuple[Choice | None, tuple]:
     """The kernel, None if x is empty, and the shape of the scales to compute."""
-    return _plan(*_forms(x, residual, norm), target[:-1], first_backend.get())
+    return _plan(*_forms(x, residual, norm), target[:-1])
 
 
-def _forms(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple:
+def _forms(
+    x: Tensor, residual: Tensor | None, norm: Norm
+) -> tuple[Form, Form | None, Form, Form | None]:
     return (
         form_of(x),
         None if residual is None else form_of(residual),
@@ -59,14 +57,13 @@ def _check(x: Form, residual: Form | None, weight: Form, smooth: Form | None) ->
         check_alike("smooth", smooth, shape[-1:], device)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
+@planned
 def _plan(
     x: Form,
     residual: Form | None,
     weight: Form,
     smooth: Form | None,
     target_fields: tuple,
-    backend: str | None,
 ) -> tuple[Choice | None, tuple]:
     _check(x, residual, weight, smooth)
     target = Target._make((*target_fields, None))
@@ -78,7 +75,7 @@ def _plan(
         None if smooth is None else kernel_dtype(smooth[1]),
         has_residual=residual is not None and x[1] != torch.float64,
     )
-    return choose(problem, x[2], backend), target.computed_grid(x[0])
+    return choose(problem, x[2]), target.computed_grid(x[0])
 
 
 def _run(
@@ -116,32 +113,11 @@ def _allocate(
     )
 
 
-@torch.library.custom_op("riffle8::add_rmsnorm_quantize", mutates_args=())
-def _op(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    weight_offset: float,
-    smooth: Tensor | None,
-    target: str,
-    scale: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    norm = Norm(weight, eps, weight_offset, smooth)
-    return _run(x, residual, norm, Target.from_text(target, scale))
-
-
-@_op.register_fake
 def _shapes(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    weight_offset: float,
-    smooth: Tensor | None,
-    target: str,
-    scale: Tensor | None,
+    x: Tensor, residual: Tensor | None, norm: Norm, target: Target
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check(*_forms(x, residual, Norm(weight, eps, weight_offset, smooth)))
-    wanted = Target.from_text(target, scale)
-    return _allocate(x, residual, wanted, wanted.computed_grid(x.shape))
+    _check(*_forms(x, residual, norm))
+    return _allocate(x, residual, target, target.computed_grid(x.shape))
+
+
+_operator = define_operator("add_rmsnorm_quantize", _run, _shapes)

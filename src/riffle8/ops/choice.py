@@ -13,8 +13,6 @@ from riffle8.backends.kernel import Kernel
 from riffle8.ops import tuning
 from riffle8.problem import Problem
 
-PLAN_CACHE_SIZE = 4096  # plans are kept for each shape; compiled kernels outlive them
-
 first_backend: ContextVar[str | None] = ContextVar("riffle8_first_backend", default=None)
 
 
@@ -58,9 +56,9 @@ class NoKernelError(LookupError):
         self.passed_over = tuple(passed_over)
 
 
-def choose(problem: Problem, device: torch.device, first: str | None) -> Choice:
-    """The kernel for `problem`, ready to launch. `first` is what `use_backend` asked for."""
-    hardware, backends = problem.hardware, list(BACKENDS.values())
+def choose(problem: Problem, device: torch.device) -> Choice:
+    """The kernel for `problem`, ready to launch."""
+    hardware, backends, first = problem.hardware, list(BACKENDS.values()), first_backend.get()
     if first is not None:
         if reason := BACKENDS[first].unavailable(hardware):
             raise ValueError(f"backend {first!r} cannot run on {device}: it {reason}")

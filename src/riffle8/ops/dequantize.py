@@ -1,14 +1,13 @@
 """Codes and scales back to floats."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from riffle8.formats import FORMATS
 from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import kernel_input
-from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.choice import Choice, choose
+from riffle8.ops.definition import planned
 from riffle8.ops.storage import Storage
 from riffle8.problem import DequantizeProblem
 from riffle8.tracing import is_traced
@@ -28,7 +27,7 @@ def plan(stored: Storage, dtype: torch.dtype) -> Choice:
     problem = DequantizeProblem(
         capabilities_of(device), stored.shape, FORMATS[stored.packed.dtype], stored.block, dtype
     )
-    return _choose(problem, device, first_backend.get())
+    return _choose(problem, device)
 
 
-_choose = functools.lru_cache(PLAN_CACHE_SIZE)(choose)
+_choose = planned(choose)

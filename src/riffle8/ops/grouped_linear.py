@@ -1,7 +1,5 @@
 """One product for each expert, over that expert's run of x's rows."""
 
-import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,30 +9,19 @@ from torch import Tensor
 from riffle8.backends.kernel import LinearOperands
 from riffle8.backends.reference.grouped_linear import runs
 from riffle8.blocks import Block, block_grid, resolve_block, spread
+from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import Form, check_float_dtype, form_of, kernel_dtype
-from riffle8.ops.choice import PLAN_CACHE_SIZE, choose
-from riffle8.ops.linear import needs_operator, prepare_input, signature
-from riffle8.ops.linear_plan import Plan, Signature, check, describe
-from riffle8.ops.storage import Storage, spec_from_text
+from riffle8.ops.choice import choose
+from riffle8.ops.definition import Gradient, define_operator, planned
+from riffle8.ops.linear import prepare_input, signature
+from riffle8.ops.linear_plan import ProductPlan, Signature, check, pose_problems
+from riffle8.ops.storage import Storage
 from riffle8.problem import GroupedLinearProblem, QuantizeProblem
-
-
-def grouped_linear(
-    x: Tensor,  # [T, K] floats, or codes if x_scale is given
-    x_scale: Tensor | None,
-    x_block: Block | None,
-    w: Storage,  # [E, N, K]
-    offsets: Tensor,  # [E], the row at which each expert's run ends
-    out_dtype: torch.dtype,
-) -> Tensor:
-    if needs_operator(x, None):
-        return _op(x, x_scale, x_block, offsets, out_dtype, w.shape, w.spec.as_text(), *w[2:])
-    return _run(x, x_scale, x_block, w, offsets, out_dtype)
 
 
 def plan(
     x: Tensor, x_block: Block | None, w: Storage, offsets: Tensor, out_dtype: torch.dtype
-) -> Plan:
+) -> ProductPlan:
     return _plan(_signature(x, x_block, w, out_dtype), form_of(offsets))
 
 
@@ -59,32 +46,33 @@ def _check(call: Signature, offsets: Form) -> None:
         )
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def _plan(call: Signature, offsets: Form) -> Plan:
+@planned
+def _plan(call: Signature, offsets: Form) -> ProductPlan:
     _check(call, offsets)
     (experts, n, k), m = call.w_shape, call.x_shape[0]
     out_shape, out_dtype = (m, n), kernel_dtype(call.out_dtype)
     if 0 in (experts, m, n, k):
-        return Plan(out_shape, out_dtype, None)
+        return ProductPlan(out_shape, out_dtype, None)
 
     spec = call.w_spec._replace(block=resolve_block(call.w_spec.block, call.w_shape)[1:])
-    inputs, product = describe(call._replace(w_shape=(n, k), w_spec=spec, out_dtype=out_dtype))
-    multiply = choose(GroupedLinearProblem(product, experts), call.x_device, call.backend)
+    one = call._replace(w_shape=(n, k), w_spec=spec, out_dtype=out_dtype)
+    inputs, product = pose_problems(one, capabilities_of(call.x_device))
+    multiply = choose(GroupedLinearProblem(product, experts), call.x_device)
     if inputs is None:
-        return Plan(out_shape, out_dtype, multiply)
+        return ProductPlan(out_shape, out_dtype, multiply)
     if inputs.scaling == "computed" and inputs.block_rows != 1:
         inputs = replace(inputs, masks_rows=True)  # rows that no expert takes may hold anything
-    quantize = choose(inputs, call.x_device, call.backend)
+    quantize = choose(inputs, call.x_device)
     grid = block_grid(inputs.shape, inputs.block)
-    return Plan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
+    return ProductPlan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
 
 
 def _run(
-    x: Tensor,
+    x: Tensor,  # [T, K] floats, or codes if x_scale is given
     x_scale: Tensor | None,
     x_block: Block | None,
-    w: Storage,
-    offsets: Tensor,
+    w: Storage,  # [E, N, K]
+    offsets: Tensor,  # [E], the row at which each expert's run ends
     out_dtype: torch.dtype,
 ) -> Tensor:
     steps = plan(x, x_block, w, offsets, out_dtype)
@@ -112,75 +100,50 @@ def _scales_by_expert(w: Storage) -> Tensor | None:
     return spread(w.scale, shape, (w.block[0], 1, 1)).expand(shape).contiguous()
 
 
-def _regroup(
+def _allocate(
     x: Tensor,
     x_scale: Tensor | None,
-    x_block: Sequence[int] | None,
+    x_block: Block | None,
+    w: Storage,
     offsets: Tensor,
     out_dtype: torch.dtype,
-    w_shape: Sequence[int],
-    w_spec: str,
-    *w_tensors: Any,
-) -> tuple:
-    """The custom operator's flat arguments as those of `grouped_linear`."""
-    w = Storage(tuple(w_shape), spec_from_text(w_spec), *w_tensors)
-    return x, x_scale, None if x_block is None else tuple(x_block), w, offsets, out_dtype
-
-
-@torch.library.custom_op(
-    "riffle8::grouped_linear",
-    mutates_args=(),
-    schema="(Tensor x, Tensor? x_scale, SymInt[]? x_block, Tensor offsets, ScalarType out_dtype, "
-    "SymInt[] w_shape, str w_spec, Tensor packed, Tensor? scale, Tensor? input_scale, "
-    "Tensor? input_zero_point, Tensor? code_sums) -> Tensor",
-)
-def _op(*arguments: Any) -> Tensor:
-    return _run(*_regroup(*arguments))
-
-
-@_op.register_fake
-def _shape(*arguments: Any) -> Tensor:
-    x, _, x_block, w, offsets, out_dtype = _regroup(*arguments)
+) -> Tensor:
     _check(_signature(x, x_block, w, out_dtype), form_of(offsets))
     return x.new_empty((x.shape[0], w.shape[1]), dtype=out_dtype)
 
 
-@torch.library.custom_op("riffle8::grouped_linear_backward", mutates_args=())
-def _input_gradient(
-    grad: Tensor,
-    offsets: Tensor,
-    w_shape: Sequence[int],
-    w_spec: str,
-    packed: Tensor,
-    scale: Tensor | None,
-) -> Tensor:
+def _multiply_back(grad: Tensor, offsets: Tensor, w: Storage) -> Tensor:
     """One expert at a time, since all of them as floats might not fit."""
-    w = Storage(tuple(w_shape), spec_from_text(w_spec), packed, scale)
     spec, scales = w.spec._replace(block=w.block[1:]), _scales_by_expert(w)
     result = grad.new_zeros((len(grad), w.shape[2]))
     for expert, rows in runs(offsets, len(grad)):
-        one = Storage(w.shape[1:], spec, packed[expert], None if scales is None else scales[expert])
+        scale = None if scales is None else scales[expert]
+        one = Storage(w.shape[1:], spec, w.packed[expert], scale)
         result[rows] = grad[rows] @ one.dequantize(grad.dtype)
     return result
 
 
-@_input_gradient.register_fake
-def _gradient_shape(grad: Tensor, offsets: Tensor, w_shape: Sequence[int], *_: Any) -> Tensor:
-    return grad.new_empty((grad.shape[0], w_shape[2]))
+_input_gradient = define_operator(
+    "grouped_linear_backward",
+    _multiply_back,
+    lambda grad, offsets, w: grad.new_empty((grad.shape[0], w.shape[2])),
+)
 
 
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, _, _, w, offsets, _ = _regroup(*inputs)
+def _remember(
+    ctx: Any, x: Tensor, x_scale: Any, x_block: Any, w: Storage, offsets: Tensor, *_: Any
+) -> None:
     ctx.save_for_backward(offsets, w.packed, w.scale)
-    ctx.w_shape, ctx.w_spec, ctx.x_dtype = w.shape, w.spec.as_text(), x.dtype
-    ctx.arguments = len(inputs)
+    ctx.w_shape, ctx.w_spec, ctx.x_dtype = w.shape, w.spec, x.dtype
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor, of_x: bool) -> tuple[Tensor]:
     """Gradients pass straight through the rounding of x. The weight is frozen."""
     offsets, *w_tensors = ctx.saved_tensors
-    x_grad = _input_gradient(grad.to(ctx.x_dtype), offsets, ctx.w_shape, ctx.w_spec, *w_tensors)
-    return (x_grad,) + (None,) * (ctx.arguments - 1)
+    w = Storage(ctx.w_shape, ctx.w_spec, *w_tensors)
+    return (_input_gradient(grad.to(ctx.x_dtype), offsets, w),)
 
 
-_op.register_autograd(_backward, setup_context=_remember)
+grouped_linear = define_operator(
+    "grouped_linear", _run, _allocate, gradient=Gradient(("x",), _remember, _gradients)
+)

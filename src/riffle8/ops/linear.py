@@ -1,6 +1,5 @@
 """The matrix product `x @ w.T + bias`, for eager, traced and differentiated calls."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,27 +9,11 @@ from riffle8.backends.kernel import LinearOperands
 from riffle8.blocks import Block, rows_per_scale, spread
 from riffle8.formats import FORMATS
 from riffle8.ops.arguments import kernel_input
-from riffle8.ops.choice import first_backend
-from riffle8.ops.linear_plan import Plan, Signature, check, plan_linear
+from riffle8.ops.definition import Gradient, define_operator, needs_gradient
+from riffle8.ops.linear_plan import ProductPlan, Signature, check, plan_linear
 from riffle8.ops.quantize import quantize
-from riffle8.ops.storage import Storage, spec_from_text, sum_codes
+from riffle8.ops.storage import Storage, sum_codes
 from riffle8.tracing import is_traced
-
-
-def linear(
-    x: Tensor,  # floats, or codes if x_scale is given
-    x_scale: Tensor | None,
-    x_block: Block | None,  # over x seen as [M, K]
-    w: Storage,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> Tensor:
-    if needs_operator(x, bias):
-        return _linear_op(
-            x, bias, x_scale, x_block, w.shape, w.spec.as_text(), *w[2:], out_dtype, fast_accum
-        )
-    return _run(x, x_scale, x_block, w, bias, out_dtype, fast_accum)
 
 
 def linear_with_epilogue(
@@ -45,7 +28,7 @@ def linear_with_epilogue(
     returns_amax: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The product as floats or as codes, and its largest magnitude if that is asked for."""
-    if not needs_operator(x, bias):
+    if not (is_traced(x) or needs_gradient(x, bias)):
         steps = plan(x, x_block, w, bias, out_dtype, fast_accum, returns_amax)
         if steps.has_epilogue:
             amax = x.new_zeros((), dtype=torch.float32) if returns_amax else None
@@ -67,13 +50,8 @@ def plan(
     out_dtype: torch.dtype,
     fast_accum: bool,
     returns_amax: bool = False,
-) -> Plan:
+) -> ProductPlan:
     return plan_linear(*signature(x, x_block, w, bias, out_dtype, fast_accum, returns_amax))
-
-
-def needs_operator(x: Tensor, bias: Tensor | None) -> bool:
-    needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    return is_traced(x) or (needs_gradient and torch.is_grad_enabled())
 
 
 def matrix_scales(x: Storage) -> tuple[Tensor, Block]:
@@ -110,14 +88,13 @@ def signature(
         out_dtype,
         fast_accum,
         returns_amax,
-        first_backend.get(),
     )
 
 
 def _run(
-    x: Tensor,
+    x: Tensor,  # floats, or codes if x_scale is given
     x_scale: Tensor | None,
-    x_block: Block | None,
+    x_block: Block | None,  # over x seen as [M, K]
     w: Storage,
     bias: Tensor | None,
     out_dtype: torch.dtype,
@@ -129,7 +106,7 @@ def _run(
 
 
 def _launch(
-    steps: Plan,
+    steps: ProductPlan,
     x: Tensor,
     x_scale: Tensor | None,
     w: Storage,
@@ -151,7 +128,11 @@ def _launch(
 
 
 def prepare_input(
-    steps: Plan, x: Tensor, x_scale: Tensor | None, w: Storage, valid_rows: Tensor | None = None
+    steps: ProductPlan,
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Storage,
+    valid_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """x as the product reads it, its scale and zero point, and the sums of w that those need."""
     x, sums = kernel_input(x), None
@@ -168,56 +149,38 @@ def prepare_input(
     return codes, scale, zero_point, sums
 
 
-def _regroup(
+def _allocate(
     x: Tensor,
-    bias: Tensor | None,
     x_scale: Tensor | None,
-    x_block: Sequence[int] | None,
-    w_shape: Sequence[int],
-    w_spec: str,
-    *rest: Any,
-) -> tuple:
-    """The custom operator's flat arguments as those of `linear`."""
-    *w_tensors, out_dtype, fast_accum = rest
-    w = Storage(tuple(w_shape), spec_from_text(w_spec), *w_tensors)
-    block = None if x_block is None else tuple(x_block)
-    return x, x_scale, block, w, bias, out_dtype, fast_accum
-
-
-@torch.library.custom_op(
-    "riffle8::linear",
-    mutates_args=(),
-    schema="(Tensor x, Tensor? bias, Tensor? x_scale, SymInt[]? x_block, SymInt[] w_shape, "
-    "str w_spec, Tensor packed, Tensor? scale, Tensor? input_scale, Tensor? input_zero_point, "
-    "Tensor? code_sums, ScalarType out_dtype, bool fast_accum) -> Tensor",
-)
-def _linear_op(*arguments: Any) -> Tensor:
-    return _run(*_regroup(*arguments))
-
-
-@_linear_op.register_fake
-def _linear_shape(*arguments: Any) -> Tensor:
-    x, _, x_block, w, bias, out_dtype, fast_accum = _regroup(*arguments)
+    x_block: Block | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
     check(Signature(*signature(x, x_block, w, bias, out_dtype, fast_accum)))
     return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype)
 
 
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, _, _, w, bias, _, _ = _regroup(*inputs)
+def _remember(
+    ctx: Any, x: Tensor, x_scale: Any, x_block: Any, w: Storage, bias: Tensor | None, *_: Any
+) -> None:
     ctx.save_for_backward(w.packed, w.scale)
-    ctx.w_shape, ctx.w_spec, ctx.arguments = w.shape, w.spec, len(inputs)
+    ctx.w_shape, ctx.w_spec = w.shape, w.spec
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor, of_x: bool, of_bias: bool) -> tuple[Tensor | None, ...]:
     """Gradients pass straight through the rounding of x. The weight is frozen."""
     x_grad = bias_grad = None
-    if ctx.needs_input_grad[0]:
+    if of_x:
         w = Storage(ctx.w_shape, ctx.w_spec, *ctx.saved_tensors)
         x_grad = grad.to(ctx.x_dtype) @ w.dequantize(ctx.x_dtype)
-    if ctx.needs_input_grad[1]:
+    if of_bias:
         bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0).to(ctx.bias_dtype)
-    return (x_grad, bias_grad) + (None,) * (ctx.arguments - 2)
+    return x_grad, bias_grad
 
 
-_linear_op.register_autograd(_backward, setup_context=_remember)
+linear = define_operator(
+    "linear", _run, _allocate, gradient=Gradient(("x", "bias"), _remember, _gradients)
+)

@@ -1,6 +1,5 @@
 """Everything about a call of `linear` that can be settled from its signature, once."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,10 +8,11 @@ import torch
 
 from riffle8.blocks import Block, block_grid, matrix_block
 from riffle8.formats import FORMATS, dtype_name
-from riffle8.hardware import capabilities_of
+from riffle8.hardware import Capabilities, capabilities_of
 from riffle8.layouts import LAYOUTS
 from riffle8.ops.arguments import check_float_dtype, kernel_dtype
-from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, NoKernelError, choose
+from riffle8.ops.choice import Choice, NoKernelError, choose
+from riffle8.ops.definition import planned
 from riffle8.ops.storage import Spec
 from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
 
@@ -32,11 +32,10 @@ class Signature(NamedTuple):
     out_dtype: torch.dtype
     fast_accum: bool
     returns_amax: bool
-    backend: str | None
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProductPlan:
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype  # as the kernel writes it
     multiply: Choice | None  # None if there is nothing to sum
@@ -89,38 +88,46 @@ def check(call: Signature) -> None:
         check_float_dtype("out_dtype", call.out_dtype)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def plan_linear(*signature: object) -> Plan:
+@planned
+def plan_linear(*signature: object) -> ProductPlan:
     """Takes a `Signature`'s fields one by one, which saves building it on every call."""
     call = Signature(*signature)  # type: ignore[arg-type]
     check(call)
     (n, k), m = call.w_shape, math.prod(call.x_shape[:-1])
-    out_shape, out_dtype = (*call.x_shape[:-1], n), kernel_dtype(call.out_dtype)
-    hardware, returns_amax = capabilities_of(call.x_device), call.returns_amax
-    if (returns_amax or out_dtype in FORMATS) and (0 in (m, n, k) or not hardware.is_gpu):
-        out_dtype, returns_amax = torch.float32, False  # the caller makes the rest from that
+    hardware, out_shape = capabilities_of(call.x_device), (*call.x_shape[:-1], n)
+    call = as_kernels_give_it(call, has_epilogue=hardware.is_gpu and 0 not in (m, n, k))
+    out_dtype = call.out_dtype
     if 0 in (m, n, k):
-        return Plan(out_shape, out_dtype, None)
+        return ProductPlan(out_shape, out_dtype, None)
 
-    inputs, product = describe(call._replace(out_dtype=out_dtype, returns_amax=returns_amax))
+    inputs, product = pose_problems(call, hardware)
     if inputs is None:
-        return Plan(out_shape, out_dtype, choose(product, call.x_device, call.backend))
+        return ProductPlan(out_shape, out_dtype, choose(product, call.x_device))
     try:
-        both = choose(QuantizeLinearProblem(inputs, product), call.x_device, call.backend)
+        both = choose(QuantizeLinearProblem(inputs, product), call.x_device)
     except NoKernelError as refusal:
-        quantize = choose(inputs, call.x_device, call.backend)
+        quantize = choose(inputs, call.x_device)
         quantize = replace(quantize, passed_over=refusal.passed_over + quantize.passed_over)
-        multiply = choose(product, call.x_device, call.backend)
+        multiply = choose(product, call.x_device)
         grid = block_grid(inputs.shape, inputs.block)
-        return Plan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
-    return Plan(out_shape, out_dtype, both)
+        return ProductPlan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
+    return ProductPlan(out_shape, out_dtype, both)
 
 
-def describe(call: Signature) -> tuple[QuantizeProblem | None, LinearProblem]:
+def as_kernels_give_it(call: Signature, *, has_epilogue: bool) -> Signature:
+    """Without an epilogue they give float32, from which the caller makes codes and the amax."""
+    if not has_epilogue and (call.returns_amax or call.out_dtype in FORMATS):
+        return call._replace(out_dtype=torch.float32, returns_amax=False)
+    return call._replace(out_dtype=kernel_dtype(call.out_dtype))
+
+
+def pose_problems(
+    call: Signature, hardware: Capabilities
+) -> tuple[QuantizeProblem | None, LinearProblem]:
     """The quantizing that x needs, if any, and the product, which must not be empty."""
     (n, k), m = call.w_shape, math.prod(call.x_shape[:-1])
     product = LinearProblem(
-        capabilities_of(call.x_device),
+        hardware,
         m,
         n,
         k,

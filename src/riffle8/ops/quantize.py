@@ -1,22 +1,19 @@
 """Quantizing a float tensor to codes and scales."""
 
-import functools
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from riffle8.blocks import BlockLike, block_grid, resolve_block
+from riffle8.blocks import Block, BlockLike, block_grid, resolve_block
 from riffle8.formats import FORMATS, Format
 from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import (
     kernel_dtype,
     kernel_input,
 )
-from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.choice import Choice, choose
+from riffle8.ops.definition import define_operator, planned
 from riffle8.ops.target import Target
 from riffle8.problem import QuantizeProblem, ScaleProblem
-from riffle8.tracing import is_traced
 
 
 def quantize(
@@ -41,8 +38,8 @@ def quantize(
     if rounding == "stochastic":
         noise = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device)
 
-    run, extents = _quantize_op if is_traced(x) else _quantize, resolve_block(block, x.shape)
-    codes, computed = run(
+    extents = resolve_block(block, x.shape)
+    codes, computed = _quantize_operator(
         x.detach(), format.dtype, extents, target.scale, target.amax_limit, valid_rows, noise
     )
     return codes, computed if target.scale is None else target.scale
@@ -58,8 +55,9 @@ def compute_scale(
 ) -> Tensor:
     limit = Target.checked(x, format, block, None, amax_limit).amax_limit
     valid_rows = None if rows is None else _row_count(rows, x)
-    run = _compute_scale_op if is_traced(x) else _compute_scale
-    return run(x.detach(), format.dtype, resolve_block(block, x.shape), limit, valid_rows)
+    return _scale_operator(
+        x.detach(), format.dtype, resolve_block(block, x.shape), limit, valid_rows
+    )
 
 
 def _row_count(rows: int | Tensor, x: Tensor) -> Tensor:
@@ -81,7 +79,7 @@ def _row_count(rows: int | Tensor, x: Tensor) -> Tensor:
     return torch.full((), rows, dtype=torch.int64, device=x.device)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
+@planned
 def plan_quantize(
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -92,7 +90,6 @@ def plan_quantize(
     amax_limit: bool,
     masks_rows: bool,
     stochastic: bool,
-    backend: str | None,
 ) -> Choice:
     problem = QuantizeProblem(
         capabilities_of(device),
@@ -105,20 +102,20 @@ def plan_quantize(
         masks_rows=masks_rows,
         stochastic=stochastic,
     )
-    return choose(problem, device, backend)
+    return choose(problem, device)
 
 
 def _allocate(
-    x: Tensor, dtype: torch.dtype, block: Sequence[int], given: Tensor | None, *_: object
+    x: Tensor, dtype: torch.dtype, block: Block, given: Tensor | None, *_: object
 ) -> tuple[Tensor, Tensor]:
-    grid = block_grid(x.shape, tuple(block)) if given is None else (0,)
+    grid = block_grid(x.shape, block) if given is None else (0,)
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(grid, dtype=torch.float32)
 
 
 def _quantize(
     x: Tensor,
     dtype: torch.dtype,
-    block: Sequence[int],
+    block: Block,
     given: Tensor | None,
     amax_limit: float | None,
     rows: Tensor | None,
@@ -128,31 +125,28 @@ def _quantize(
     codes, computed = _allocate(x, dtype, block, given)
     if x.numel():
         options = (option is not None for option in (given, amax_limit, rows, noise))
-        choice = plan_quantize(
-            x.shape, x.dtype, x.device, dtype, tuple(block), *options, first_backend.get()
-        )
+        choice = plan_quantize(x.shape, x.dtype, x.device, dtype, block, *options)
         scale = computed if given is None else given
         choice.launch(kernel_input(x), codes, scale, None, amax_limit, rows, noise)
     return codes, computed
 
 
-_quantize_op = torch.library.custom_op("riffle8::quantize", _quantize, mutates_args=())
-_quantize_op.register_fake(_allocate)
+_quantize_operator = define_operator("quantize", _quantize, _allocate)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def plan_scale(problem: QuantizeProblem, device: torch.device, backend: str | None) -> Choice:
-    return choose(ScaleProblem(problem), device, backend)
+@planned
+def plan_scale(problem: QuantizeProblem, device: torch.device) -> Choice:
+    return choose(ScaleProblem(problem), device)
 
 
-def _allocate_scale(x: Tensor, dtype: torch.dtype, block: Sequence[int], *_: object) -> Tensor:
-    return x.new_empty(block_grid(x.shape, tuple(block)), dtype=torch.float32)
+def _allocate_scale(x: Tensor, dtype: torch.dtype, block: Block, *_: object) -> Tensor:
+    return x.new_empty(block_grid(x.shape, block), dtype=torch.float32)
 
 
 def _compute_scale(
     x: Tensor,
     dtype: torch.dtype,
-    block: Sequence[int],
+    block: Block,
     amax_limit: float | None,
     rows: Tensor | None,
 ) -> Tensor:
@@ -163,16 +157,13 @@ def _compute_scale(
             tuple(x.shape),
             kernel_dtype(x.dtype),
             FORMATS[dtype],
-            tuple(block),
+            block,
             amax_limit=amax_limit is not None,
             masks_rows=rows is not None,
         )
-        choice = plan_scale(problem, x.device, first_backend.get())
+        choice = plan_scale(problem, x.device)
         choice.launch(kernel_input(x), scale, amax_limit, rows)
     return scale
 
 
-_compute_scale_op = torch.library.custom_op(
-    "riffle8::compute_scale", _compute_scale, mutates_args=()
-)
-_compute_scale_op.register_fake(_allocate_scale)
+_scale_operator = define_operator("compute_scale", _compute_scale, _allocate_scale)

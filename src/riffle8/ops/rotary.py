@@ -1,18 +1,14 @@
 """Rotary embedding of a merged projection, with keys and values written into a cache."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import astuple
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import Form, form_of, kernel_input
-from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.choice import Choice, choose
+from riffle8.ops.definition import define_operator, planned
 from riffle8.problem import Heads, RotaryProblem
-from riffle8.tracing import is_traced
 
 
 def rotary(
@@ -26,14 +22,10 @@ def rotary(
 ) -> Tensor:
     """The queries, `[batch, tokens, query_heads, head_size]`."""
     query_norm, key_norm = norms or (None, None)
-    tensors = (projected, *angles, query_norm, key_norm, position, keys, values)
-    if is_traced(projected):
-        fields = astuple(heads)
-        return _op(*tensors, fields[:-2], fields[-2:])
-    return _run(*tensors, heads)
+    return _operator(projected, *angles, query_norm, key_norm, position, keys, values, heads)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
+@planned
 def plan_rotary(
     heads: Heads,
     projected: Form,
@@ -41,7 +33,6 @@ def plan_rotary(
     norms: tuple[Form, Form] | None,
     cache: tuple[Form, Form],
     has_position: bool,
-    backend: str | None,
 ) -> Choice:
     (batch, tokens, _), dtype, device = projected
     (angle_batch, _, rotary_size), capacity = angles[0][0], cache[0][0][2]
@@ -70,7 +61,7 @@ def plan_rotary(
         has_position,
         has_norms=norms is not None,
     )
-    return choose(problem, device, backend)
+    return choose(problem, device)
 
 
 def _run(
@@ -95,27 +86,16 @@ def _run(
         norms,
         (form_of(keys), form_of(values)),
         position is not None,
-        first_backend.get(),
     )
-    queries = projected.new_empty((*projected.shape[:2], heads.query_heads, heads.head_size))
+    queries = _allocate(projected, heads)
     inputs = kernel_input(projected), kernel_input(cos), kernel_input(sin)
     choice.launch(*inputs, query_norm, key_norm, position, queries, keys, values)
     return queries
 
 
-@torch.library.custom_op("riffle8::rotary", mutates_args=("keys", "values"))
-def _op(
-    projected: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    query_norm: Tensor | None,
-    key_norm: Tensor | None,
-    position: Tensor | None,
-    keys: Tensor,
-    values: Tensor,
-    sizes: Sequence[int],
-    norm_numbers: Sequence[float],
-) -> Tensor:
-    fields: list[Any] = [*sizes, *norm_numbers]
-    heads = Heads(*fields)
-    return _run(projected, cos, sin, query_norm, key_norm, position, keys, values, heads)
+def _allocate(projected: Tensor, *rest: Any) -> Tensor:
+    heads = rest[-1]
+    return projected.new_empty((*projected.shape[:2], heads.query_heads, heads.head_size))
+
+
+_operator = define_operator("rotary", _run, _allocate, mutates=("keys", "values"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from riffle8.backends import BACKENDS, Backend
-from riffle8.backends.kernel import Kernel, LinearOperands
+from riffle8.backends.kernel import Kernel, LinearOperands, describe_error
 from riffle8.backends.reference.linear import ReferenceLinear
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.hardware import Capabilities, capabilities_of
@@ -77,8 +77,7 @@ def _fault(kernel: Kernel, problem: LinearProblem, device: torch.device) -> str 
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # compilers fail in many ways
-        cause = str(error).strip().rpartition("\n")[2]
-        return f"could not be built or launched: {type(error).__name__}: {cause}"
+        return f"could not be built or launched: {describe_error(error)}"
 
     ReferenceLinear().prepare(problem, None, operands.x.device)(operands)
     right = torch.isclose(on_device.out.cpu(), operands.out, _TOLERANCE, _TOLERANCE)

@@ -1,6 +1,5 @@
 """Quantizing `silu(gate) * up`, in one pass."""
 
-import functools
 import itertools
 import math
 
@@ -8,18 +7,15 @@ import torch
 from torch import Tensor
 
 from riffle8.ops.arguments import Form, check_alike, form_of, kernel_input
-from riffle8.ops.choice import PLAN_CACHE_SIZE, Choice, choose, first_backend
+from riffle8.ops.choice import Choice, choose
+from riffle8.ops.definition import define_operator, planned
 from riffle8.ops.target import Target
 from riffle8.problem import SiluQuantizeProblem
-from riffle8.tracing import is_traced
 
 
 def silu_mul_quantize(gate: Tensor, up: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     """The codes and their scales. No gradient is recorded."""
-    if is_traced(gate):
-        codes, scale = _op(gate, up, target.as_text(), target.scale)
-    else:
-        codes, scale = _run(gate, up, target)
+    codes, scale = _operator(gate, up, target)
     return codes, scale if target.scale is None else target.scale
 
 
@@ -27,7 +23,7 @@ def plan(gate: Tensor, up: Tensor, target: Target) -> tuple[Choice | None, tuple
     """The kernel, the shape of the scales to compute, and whether the inputs can stay in place."""
     is_aligned = (gate.data_ptr() | up.data_ptr()) % 16 == 0
     strides = gate.stride() if is_aligned and gate.stride() == up.stride() else None
-    return _plan(form_of(gate), form_of(up), strides, target[:-1], first_backend.get())
+    return _plan(form_of(gate), form_of(up), strides, target[:-1])
 
 
 def _check(gate: Form, up: Form) -> None:
@@ -36,9 +32,9 @@ def _check(gate: Form, up: Form) -> None:
         raise TypeError(f"up must have gate's dtype, {gate[1]}, got {up[1]}")
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
+@planned
 def _plan(
-    gate: Form, up: Form, strides: tuple | None, target_fields: tuple, backend: str | None
+    gate: Form, up: Form, strides: tuple | None, target_fields: tuple
 ) -> tuple[Choice | None, tuple, bool]:
     _check(gate, up)
     (shape, dtype, device), target = gate, Target._make((*target_fields, None))
@@ -46,7 +42,7 @@ def _plan(
         return None, target.computed_grid(shape), False
     stride = None if strides is None or dtype == torch.float64 else _row_stride(gate, strides)
     problem = SiluQuantizeProblem(target.problem(gate), shape[-1] if stride is None else stride)
-    return choose(problem, device, backend), target.computed_grid(shape), stride is not None
+    return choose(problem, device), target.computed_grid(shape), stride is not None
 
 
 def _row_stride(form: Form, strides: tuple) -> int | None:
@@ -76,13 +72,9 @@ def _allocate(gate: Tensor, target: Target, grid: tuple) -> tuple[Tensor, Tensor
     return gate.new_empty(gate.shape, dtype=target.dtype), gate.new_empty(grid, dtype=torch.float32)
 
 
-@torch.library.custom_op("riffle8::silu_mul_quantize", mutates_args=())
-def _op(gate: Tensor, up: Tensor, target: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _run(gate, up, Target.from_text(target, scale))
-
-
-@_op.register_fake
-def _shapes(gate: Tensor, up: Tensor, target: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def _shapes(gate: Tensor, up: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     _check(form_of(gate), form_of(up))
-    wanted = Target.from_text(target, scale)
-    return _allocate(gate, wanted, wanted.computed_grid(gate.shape))
+    return _allocate(gate, target, target.computed_grid(gate.shape))
+
+
+_operator = define_operator("silu_mul_quantize", _run, _shapes)

@@ -33,14 +33,14 @@ class Spec(NamedTuple):
     input_symmetric: bool = True
     input_amax_limit: float | None = None
 
-    def as_text(self) -> str:
-        """For an argument of a custom operator, which cannot take a tuple of mixed types."""
-        return repr(tuple(self))
+    def flat(self) -> tuple[str]:
+        """For an operator, which cannot take a block that may be a name or extents."""
+        return (repr(tuple(self)),)
 
-
-@functools.cache
-def spec_from_text(text: str) -> Spec:
-    return Spec(*ast.literal_eval(text))
+    @staticmethod
+    @functools.cache
+    def from_flat(text: str) -> "Spec":
+        return Spec(*ast.literal_eval(text))
 
 
 class Storage(NamedTuple):

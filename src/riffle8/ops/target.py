@@ -63,13 +63,13 @@ class Target(NamedTuple):
             return None
         return Target(w.packed.dtype, block[-1:], "computed", spec.input_amax_limit, None)
 
-    def as_text(self) -> str:
-        """All but the scale, for an argument of a custom operator."""
-        return repr((dtype_name(self.dtype), self.block, self.scaling, self.amax_limit))
+    def flat(self) -> tuple[str, Tensor | None]:
+        """For an operator, which cannot take a block that may be a name or extents."""
+        return repr((dtype_name(self.dtype), self.block, self.scaling, self.amax_limit)), self.scale
 
     @staticmethod
-    def from_text(text: str, scale: Tensor | None) -> "Target":
-        name, block, scaling, amax_limit = _parse(text)
+    def from_flat(rule: str, scale: Tensor | None) -> "Target":
+        name, block, scaling, amax_limit = _parse(rule)
         return Target(getattr(torch, name), block, scaling, amax_limit, scale)
 
     def problem(self, x: Form) -> QuantizeProblem:

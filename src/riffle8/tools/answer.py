@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from riffle8.checkpoints.files import CheckpointError, first_line
 from riffle8.checkpoints.skeleton import model_class
 from riffle8.formats import dtype_name
-from riffle8.nn.generation import generate
-from riffle8.nn.generation.prompt import check_prompt_length, context_length
+from riffle8.runtime import generate
+from riffle8.runtime.prompt import check_prompt_length, context_length
 from riffle8.tensor import PackedTensor, storage_of
 
 

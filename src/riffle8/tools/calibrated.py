@@ -9,8 +9,8 @@ from torch import Tensor
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import Progress, find_folder
 from riffle8.checkpoints.load import load
-from riffle8.nn.quantize_model import quantize_model
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.quantize_model import quantize_model
+from riffle8.convert.scheme import Scheme
 
 
 def load_calibrated(

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from riffle8.nn.layers import first_input
+from riffle8.convert.linear_weights import first_input
 from riffle8.nn.linear import Linear, TransposedLinear
 from riffle8.tools.evaluate import next_token_logits
 

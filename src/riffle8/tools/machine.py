@@ -8,9 +8,9 @@ import torch
 
 from riffle8.backends import BACKENDS
 from riffle8.backends.cpu import core
+from riffle8.convert.scheme import default_scheme_name
 from riffle8.formats import dtype_name
 from riffle8.hardware import capabilities_of
-from riffle8.nn.scheme import default_scheme_name
 from riffle8.ops.storage import best_layout
 from riffle8.ops.tuning import cache_file, device_name, entries_for
 

@@ -12,10 +12,11 @@ from riffle8.blocks import ceil_div, resolve_block, round_up
 from riffle8.checkpoints.files import find_folder
 from riffle8.checkpoints.formats import read_description
 from riffle8.checkpoints.skeleton import model_class, read_config
+from riffle8.compat.transformers_internals import build_model
+from riffle8.convert.linear_weights import find_weights
+from riffle8.convert.scheme import Scheme
 from riffle8.formats import FLOAT_DTYPES, resolve_format
 from riffle8.hardware import capabilities_of
-from riffle8.nn.layers import find_weights
-from riffle8.nn.scheme import Scheme
 from riffle8.ops.arguments import kernel_dtype
 from riffle8.ops.storage import best_layout
 from riffle8.tools.profile.workload import Workload
@@ -25,7 +26,7 @@ _MERGED = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up
 
 
 @dataclass(frozen=True)
-class Projection:
+class LayerShape:
     n: int
     k: int
     scheme: Scheme
@@ -62,7 +63,7 @@ def model_projections(
     fuse: bool = True,
     shards: int = 1,
     trust_remote_code: bool = False,
-) -> list[Projection]:
+) -> list[LayerShape]:
     """The distinct linear layers of the model, as `load` would leave them on one of `shards` GPUs.
 
     scheme: for a float checkpoint. An 8-bit one keeps its own.
@@ -72,7 +73,7 @@ def model_projections(
     if dtype is None:
         dtype = kernel_dtype(config.dtype) if config.dtype in FLOAT_DTYPES else torch.bfloat16
     with torch.device("meta"):
-        model = model_class(config, trust_remote_code)._from_config(config, dtype=dtype)
+        model = build_model(model_class(config, trust_remote_code), config, dtype)
     heads = getattr(config.get_text_config(), "num_attention_heads", shards)
     if heads % shards:
         raise ValueError(f"the {heads} attention heads of {name} cannot be split {shards} ways")
@@ -80,18 +81,18 @@ def model_projections(
     if shards > 1 and not plan:
         raise ValueError(f"transformers has no tensor-parallel plan for {name}; pass --shape")
 
-    siblings: dict[str, dict[str, Projection]] = defaultdict(dict)
+    siblings: dict[str, dict[str, LayerShape]] = defaultdict(dict)
     for group in find_weights(model, (), head=scheme.head):
         own = scheme if description is None else description.scheme_of([group.name])
         if own is not None:
             parent, _, child = group.name.rpartition(".")
             n, k = group.as_matrix(group.weight).shape
-            whole = Projection(n, k, own, dtype, group.layers[0].bias is not None)
+            whole = LayerShape(n, k, own, dtype, group.layers[0].bias is not None)
             styles = (plan[each] for each in plan if fnmatch.fnmatch(group.name, f"*{each}"))
             style = next(styles, "")
             siblings[parent][child] = _shard(whole, style, shards, model.get_submodule(parent))
 
-    found: list[Projection] = []
+    found: list[LayerShape] = []
     for parent, children in siblings.items():
         names = _MERGED.get(parent.rpartition(".")[2], ())
         parts = [children[each] for each in names if each in children]
@@ -106,7 +107,7 @@ def model_projections(
     return list(dict.fromkeys(found))
 
 
-def _shard(whole: Projection, style: str, shards: int, parent: Any) -> Projection:
+def _shard(whole: LayerShape, style: str, shards: int, parent: Any) -> LayerShape:
     if "colwise" in style:
         # Where there are fewer heads than shards, each shard holds a whole one.
         head = min(getattr(parent, "head_dim", 1), whole.n)
@@ -116,7 +117,7 @@ def _shard(whole: Projection, style: str, shards: int, parent: Any) -> Projectio
     return whole
 
 
-def _merged(parts: list[Projection], device: torch.device) -> Projection:
+def _merged(parts: list[LayerShape], device: torch.device) -> LayerShape:
     """As `nn.fusion.merge` joins them: each starts on a tile and a block, and keeps its scales."""
     first = parts[0]
     block = "row" if first.scheme.block == "tensor" else first.scheme.block

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from riffle8.checkpoints.files import find_folder
 from riffle8.checkpoints.skeleton import read_config
-from riffle8.nn.generation.prompt import context_length
+from riffle8.runtime.prompt import context_length
 from riffle8.tools.answer import load_tokenizer
 
 WINDOW = 512  # tokens

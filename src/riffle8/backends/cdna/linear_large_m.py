@@ -13,14 +13,12 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from riffle8.backends.cdna.occupancy import CORES, LargeMConfig, large_m_configs
+from riffle8.backends.cdna.occupancy import COMPUTE_UNITS, LargeMConfig, large_m_configs
 from riffle8.backends.cdna.product import (
     Instruction,
     Product,
     declines_product,
     product_arguments,
-    step_bytes,
-    with_whole_packs,
 )
 from riffle8.backends.cdna.steps import (
     accumulate,
@@ -32,6 +30,7 @@ from riffle8.backends.cdna.steps import (
     span,
     tile_indices,
 )
+from riffle8.backends.gpu.aligned_rows import with_aligned_rows
 from riffle8.backends.gpu.epilogue import stored_dtype
 from riffle8.backends.gpu.program import Program, TritonKernel, address
 from riffle8.backends.gpu.tiles import tile_position
@@ -147,12 +146,12 @@ class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
         return large_m_configs(problem)
 
     def program(self, problem: LinearProblem, config: LargeMConfig) -> Program:
-        core = CORES[problem.hardware.arch]
+        core = COMPUTE_UNITS[problem.hardware.arch]
         constants = _Constants(
             Product.of(problem, Instruction.deepest(problem), config.tile_m, config.tile_n),
             config.waves,
             ceil_div(problem.hardware.processors, core.units_per_chiplet),
-            core.lds_bytes_per_cycle // step_bytes(problem),
+            core.lds_bytes_per_cycle // problem.longest_step,
         )
         arguments = product_arguments(problem, stored_dtype(problem))
         return Program(_linear_large_m_kernel, arguments, constants, config.waves)
@@ -163,7 +162,7 @@ class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
         programs = config.programs(problem)
 
         def run(operands: LinearOperands) -> None:
-            x = with_whole_packs(operands.x, problem)
+            x = with_aligned_rows(operands.x, problem.k)
             launch(programs, x.data_ptr(), *map(address, operands[1:]), problem.m, problem.n)
 
         return run

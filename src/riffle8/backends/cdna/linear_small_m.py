@@ -10,7 +10,6 @@ bare sums, which a second launch adds up.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -21,7 +20,6 @@ from riffle8.backends.cdna.product import (
     Product,
     declines_product,
     product_arguments,
-    with_whole_packs,
 )
 from riffle8.backends.cdna.steps import (
     Span,
@@ -35,9 +33,11 @@ from riffle8.backends.cdna.steps import (
     span,
     store_tile,
 )
+from riffle8.backends.gpu.aligned_rows import with_aligned_rows
 from riffle8.backends.gpu.epilogue import stored_dtype
-from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address
-from riffle8.backends.gpu.split_k import sums_dtype, then_add_splits
+from riffle8.backends.gpu.gluon_tiles import warp_tile_indices
+from riffle8.backends.gpu.program import INT32, Program, address
+from riffle8.backends.gpu.split_k import SplitsK, sums_dtype
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
 from riffle8.problem import LinearProblem
@@ -51,16 +51,6 @@ class _Constants:
 
 
 @gluon.jit
-def _wave_indices(
-    LAYOUT: gl.constexpr, WAVES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
-) -> gl.tuple:
-    wave = gl.arange(0, WAVES, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
-    row = gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
-    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))
-    return wave[:, None, None], row[None, :, None], column[None, None, :]
-
-
-@gluon.jit
 def _fetch(
     pointers: gl.tuple,
     rows: Span,
@@ -71,17 +61,16 @@ def _fetch(
 ) -> gl.tuple:
     """For each wave, one step of x, of w and of their scales."""
     P: gl.constexpr = C.product
-    WAVES: gl.constexpr = C.config.waves
     x_ptr, x_scale_ptr, w_ptr, w_scale_ptr = pointers
     # Loads arrive in order. Scales go first, so that an early wait for one holds up nothing else.
-    wave, row, column = _wave_indices(SUMS, WAVES, P.tile_m, P.tile_n)
+    wave, row, column = warp_tile_indices(SUMS, P.tile_m, P.tile_n)
     k = first_k + wave * P.step
     scales = load_step_scales(x_scale_ptr, w_scale_ptr, rows, columns, row, column, k, P)
     pin_loads()
-    wave, k, column = _wave_indices(gl.DotOperandLayout(1, SUMS, P.pack), WAVES, P.step, P.tile_n)
+    wave, k, column = warp_tile_indices(gl.DotOperandLayout(1, SUMS, P.pack), P.step, P.tile_n)
     # Each weight is read once, so it should not push x out of the caches.
     w = load_w(w_ptr, columns, column, wave * P.step + k, first_k, P, ".cg")
-    wave, row, k = _wave_indices(gl.DotOperandLayout(0, SUMS, P.pack), WAVES, P.tile_m, P.step)
+    wave, row, k = warp_tile_indices(gl.DotOperandLayout(0, SUMS, P.pack), P.tile_m, P.step)
     x = load_x(x_ptr, rows, row, wave * P.step + k, first_k, P)
     pin_loads()
     return x, w, scales
@@ -175,7 +164,7 @@ def _linear_small_m_kernel(
         )
 
 
-class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
+class SmallMLinear(SplitsK[SmallMConfig]):
     name = "cdna.linear_small_m"
     solves = LinearProblem
 
@@ -208,13 +197,7 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
         sizes = problem.m, problem.n, ceil_div(config.steps(problem), config.steps_ahead)
 
         def run(operands: LinearOperands) -> None:
-            x = with_whole_packs(operands.x, problem)
+            x = with_aligned_rows(operands.x, problem.k)
             launch(programs, x.data_ptr(), *map(address, operands[1:]), *sizes)
 
         return run
-
-    def prepare(
-        self, problem: LinearProblem, config: SmallMConfig, device: torch.device
-    ) -> LinearLaunch:
-        run = super().prepare(problem, config, device)
-        return run if config.splits == 1 else then_add_splits(run, problem, config.splits, device)

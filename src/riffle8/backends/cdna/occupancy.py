@@ -5,7 +5,7 @@ The figures describe the hardware. None comes from timing these kernels.
 
 from dataclasses import dataclass, replace
 
-from riffle8.backends.cdna.product import LANES, PACK_BYTES, step_bytes
+from riffle8.backends.cdna.product import LANES, PACK_BYTES
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
 
@@ -23,13 +23,13 @@ _LAUNCH_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
-class Core:
+class ComputeUnit:
     units_per_chiplet: int
     lds_bytes_per_cycle: int  # four from each bank
     products_per_cycle: int  # of bytes, in one SIMD
 
 
-CORES = {"gfx942": Core(38, 128, 512), "gfx950": Core(32, 256, 1024)}
+COMPUTE_UNITS = {"gfx942": ComputeUnit(38, 128, 512), "gfx950": ComputeUnit(32, 256, 1024)}
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class SmallMConfig:
 
     def steps(self, problem: LinearProblem) -> int:
         """Of each wave."""
-        return ceil_div(_row_bytes(problem), self.splits * self.waves * step_bytes(problem))
+        return ceil_div(_row_bytes(problem), self.splits * self.waves * problem.longest_step)
 
     def registers(self, problem: LinearProblem) -> int:
-        operands = (self.tile_m + self.tile_n) * step_bytes(problem)
+        operands = (self.tile_m + self.tile_n) * problem.longest_step
         return _registers(problem, self.tile_m, self.tile_n, operands, self.steps_ahead)
 
 
@@ -62,13 +62,13 @@ class LargeMConfig:
         return ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
 
     def registers(self, problem: LinearProblem) -> int:
-        step, columns = step_bytes(problem), self.tile_n // self.waves
+        step, columns = problem.longest_step, self.tile_n // self.waves
         x_fetched_and_read = (self.tile_m // self.waves + self.tile_m) * step // _REGISTER_BYTES
         return _registers(problem, self.tile_m, columns, columns * step, 2) + x_fetched_and_read
 
     def waves_per_simd(self, problem: LinearProblem) -> int:
         """How many there is room for."""
-        programs = problem.hardware.shared_memory // (2 * self.tile_m * step_bytes(problem))
+        programs = problem.hardware.shared_memory // (2 * self.tile_m * problem.longest_step)
         return min(_REGISTERS // self.registers(problem), programs * self.waves // _SIMDS)
 
 
@@ -83,7 +83,7 @@ def small_m_configs(problem: LinearProblem) -> list[SmallMConfig]:
 
     def cost(config: SmallMConfig) -> tuple[int, int]:
         programs = config.programs(problem)
-        row_bytes = config.steps(problem) * config.waves * step_bytes(problem)
+        row_bytes = config.steps(problem) * config.waves * problem.longest_step
         rows = config.tile_n + config.tile_m // 4  # x comes from L2
         fetched = ceil_div(programs, units) * rows * row_bytes
         return max(units - programs, 0), fetched + _LAUNCH_BYTES * (config.splits > 1)
@@ -103,7 +103,7 @@ def _ahead(problem: LinearProblem, config: SmallMConfig) -> SmallMConfig:
 
 def large_m_configs(problem: LinearProblem) -> list[LargeMConfig]:
     """Best first, by the cycles that the busiest compute unit spends on one step along K."""
-    core, step = CORES[problem.hardware.arch], step_bytes(problem)
+    core, step = COMPUTE_UNITS[problem.hardware.arch], problem.longest_step
     tilings = (64, 64, 4), (64, 128, 4), (128, 128, 4), (128, 256, 4), (128, 256, 8)
     configs = [
         LargeMConfig(tile_m, tile_n, min(waves, tile_n // problem.layout.tile_rows))

@@ -1,16 +1,14 @@
 """Which products the matrix cores take, and the facts about one that both kernels compile in."""
 
-import math
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
+from riffle8.backends.gpu.aligned_rows import aligned_stride
 from riffle8.backends.gpu.codes import is_native
 from riffle8.backends.gpu.epilogue import Epilogue, operand_arguments
 from riffle8.backends.gpu.program import INT32, Argument, pointer, size_like
-from riffle8.blocks import round_up
+from riffle8.backends.gpu.scale_grid import ScaleGrid
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.layouts import MFMA16, MFMA32
 from riffle8.problem import LinearProblem
@@ -18,7 +16,6 @@ from riffle8.problem import LinearProblem
 LANES = 64
 PACK_BYTES = 16  # what a lane fetches in one load, and the width of a tile in both layouts
 LARGEST_TILE = 256  # rows or columns
-_LONGEST_STEP_BYTES = 128  # one cache line of a row of x
 
 
 @dataclass(frozen=True)
@@ -41,22 +38,13 @@ class Instruction:
             return Instruction(3, size, 8 * lanes_along_k // itemsize)
         if problem.is_integer or itemsize == 2:
             return Instruction(4, size, 16 * lanes_along_k // itemsize)
-        if batched or step_bytes(problem) < 32 * lanes_along_k:
+        if batched or problem.longest_step < 32 * lanes_along_k:
             return Instruction(4, size, 8 * lanes_along_k)
         x_format, w_format = (
             "e4m3" if FORMATS[dtype].mantissa_bits == 3 else "e5m2"
             for dtype in (problem.x_dtype, problem.w_dtype)
         )
         return Instruction(4, size, 32 * lanes_along_k, x_format, w_format)
-
-
-@dataclass(frozen=True)
-class Scales:
-    """One operand's grid of scales."""
-
-    block_rows: int | None  # None for one block over all rows
-    block_k: int
-    k_blocks: int
 
 
 @dataclass(frozen=True)
@@ -68,8 +56,8 @@ class Product:
     pack: int  # the elements in PACK_BYTES
     x_stride: int
     padded_k: int
-    x_scales: Scales
-    w_scales: Scales
+    x_scales: ScaleGrid
+    w_scales: ScaleGrid
     is_integer: bool
     # Transposed, a lane holds four neighbouring columns of the result, which it stores at once.
     # To transpose, Triton 3.6 exchanges the operands but not their formats, so those must be equal.
@@ -78,17 +66,16 @@ class Product:
 
     @staticmethod
     def of(problem: LinearProblem, instruction: Instruction, tile_m: int, tile_n: int) -> "Product":
-        itemsize, k = problem.w_dtype.itemsize, problem.k
+        itemsize = problem.w_dtype.itemsize
         return Product(
             instruction,
             tile_m,
             tile_n,
-            step_bytes(problem) // itemsize,
+            problem.longest_step // itemsize,
             PACK_BYTES // itemsize,
-            _x_stride(problem),
+            aligned_stride(problem.k, problem.x_dtype.itemsize),
             problem.padded_k,
-            Scales(problem.x_block_rows, (problem.x_block or (1, k))[1], problem.x_k_blocks),
-            Scales(problem.w_block_rows, (problem.w_block or (1, k))[1], problem.w_k_blocks),
+            *ScaleGrid.of(problem),
             problem.is_integer,
             problem.x_dtype == problem.w_dtype,
             Epilogue.of(problem),
@@ -120,7 +107,7 @@ def declines_product(problem: LinearProblem) -> str | None:
         # Triton would convert the other dialect in software, and multiply in 16 bits.
         if not is_native(dtype, hardware):
             return f"{hardware.arch} does not multiply {dtype_name(dtype)}; r8.to_dialect converts"
-    if step_bytes(problem) < layout.padded_row_bytes:
+    if problem.longest_step < layout.padded_row_bytes:
         return f"scale blocks must span a multiple of {layout.padded_row_bytes} along K"
     if problem.zero_point and problem.scales_vary_along_k:
         return "takes a zero point only with row or tensor scales"
@@ -133,25 +120,7 @@ def declines_product(problem: LinearProblem) -> str | None:
     return None
 
 
-def step_bytes(problem: LinearProblem) -> int:
-    """The longest step along K that stays inside one scale block of each operand."""
-    blocks = (block[1] for block in (problem.x_block, problem.w_block) if block)
-    return math.gcd(_LONGEST_STEP_BYTES, *(extent for extent in blocks if extent < problem.k))
-
-
 def product_arguments(problem: LinearProblem, out: torch.dtype) -> tuple[Argument | None, ...]:
     """The types of a `LinearOperands`, then of M and N."""
     matrices = (pointer(each, aligned=True) for each in (problem.x_dtype, problem.w_dtype, out))
     return *operand_arguments(problem, *matrices), INT32, size_like(problem.n)
-
-
-def with_whole_packs(x: Tensor, problem: LinearProblem) -> Tensor:
-    """x with each row padded to whole packs. Otherwise it would be fetched element by element."""
-    missing_bytes = (_x_stride(problem) - problem.k) * x.itemsize
-    if not missing_bytes:
-        return x
-    return F.pad(x.view(-1).view(torch.uint8).view(problem.m, -1), (0, missing_bytes))
-
-
-def _x_stride(problem: LinearProblem) -> int:
-    return round_up(problem.k, PACK_BYTES // problem.x_dtype.itemsize)

@@ -8,6 +8,7 @@ from torch import Tensor
 from riffle8.backends.kernel import LinearLaunch, LinearOperands, UntunedKernel
 from riffle8.backends.reference.quantize import spread_over_slab
 from riffle8.blocks import spread
+from riffle8.compat.torch_internals import has_vnni, int_mm
 from riffle8.problem import LinearProblem
 
 _SLAB_ELEMENTS = 1 << 20  # widened weights should still be in a cache when they are multiplied
@@ -56,16 +57,16 @@ class WideningLinear(UntunedKernel[LinearProblem, LinearLaunch]):
 
 @functools.cache
 def int_mm_is_fast_and_exact() -> bool:
-    if not torch.cpu._is_vnni_supported():
+    if not has_vnni():
         return False
     # The processor may have VNNI while ONEDNN_MAX_CPU_ISA forbids it, so try the worst case.
     extremes = torch.full((32, 64), 127, dtype=torch.int8, device="cpu")
-    return bool((torch._int_mm(extremes, extremes.T) == 64 * 127 * 127).all())
+    return bool((int_mm(extremes, extremes.T) == 64 * 127 * 127).all())
 
 
 def _integer_linear(problem: LinearProblem, operands: LinearOperands) -> None:
     x, x_scale, _, w, w_scale, _, bias, out, _, _ = operands
-    sums = torch._int_mm(x.view(problem.m, problem.k), w.T)
+    sums = int_mm(x.view(problem.m, problem.k), w.T)
     _finish(problem, sums.float(), x_scale, w_scale, bias, out)
 
 

@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from riffle8.backends.gpu.codes import element_type
 from riffle8.backends.gpu.linear import LinearConfig, TritonLinear, tile_product
-from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer, size_like
-from riffle8.backends.gpu.tiles import await_inputs, tile_position
+from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.tiles import await_inputs, later, tile_position
 from riffle8.backends.kernel import GroupedLinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import GroupedLinearProblem
@@ -29,18 +28,13 @@ class _Constants:
 
 
 @triton.jit
-def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
-@triton.jit
 def _group_ends(
     offsets_ptr: tl.tensor, group: tl.tensor, m: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tensor:
     """Whatever the offsets hold, these never fall, and stay between 0 and m."""
     given = tl.load(offsets_ptr + group, (group >= 0) & (group < EXPERTS), 0)
     held = tl.where(group < EXPERTS, tl.minimum(tl.maximum(given, 0), m), m)
-    return tl.associative_scan(held, 0, _later)
+    return tl.associative_scan(held, 0, later)
 
 
 @triton.jit
@@ -125,23 +119,10 @@ class TritonGroupedLinear(TritonKernel[GroupedLinearProblem, LinearConfig, Group
         return _DENSE.configs(problem.linear)
 
     def program(self, problem: GroupedLinearProblem, config: LinearConfig) -> Program:
-        product, hardware = problem.linear, problem.hardware
-        dense = _DENSE.program(product, config)
-        with_zero_point = pointer(torch.int32 if product.zero_point else None)
-        arguments = (
-            pointer(element_type(product.x_dtype, hardware), aligned=True),
-            pointer(None if product.weight_only else torch.float32),
-            with_zero_point,
-            pointer(element_type(product.w_dtype, hardware), aligned=True),
-            pointer(torch.float32),
-            with_zero_point,
-            pointer(product.out_dtype, aligned=True),
-            pointer(torch.int32),
-            INT32,
-            size_like(product.n),
-            INT32,
-            INT32,
-        )
+        hardware, dense = problem.hardware, _DENSE.program(problem.linear, config)
+        *operands, m, n = dense.arguments
+        out = operands[LinearOperands._fields.index("out")]
+        arguments = (*operands[:6], out, pointer(torch.int32), m, n, INT32, INT32)
         groups = next_power_of_two(problem.experts + 1)
         return replace(
             dense,

@@ -1,6 +1,5 @@
 """The matrix product for any GPU: every format and layout, with scales by tensor, row or block."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,12 +19,11 @@ from riffle8.backends.gpu.epilogue import (
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
-    TritonKernel,
     address,
     pointer,
     size_like,
 )
-from riffle8.backends.gpu.split_k import sums_dtype
+from riffle8.backends.gpu.split_k import SplitsK, sums_dtype
 from riffle8.backends.gpu.tiles import scale_row, tile_position
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
@@ -197,7 +195,7 @@ def _tile_sums(
     return sums.T if C.weights_first else sums
 
 
-class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
+class TritonLinear(SplitsK[LinearConfig]):
     name = "gpu.linear"
     solves = LinearProblem
 
@@ -209,7 +207,7 @@ class TritonLinear(TritonKernel[LinearProblem, LinearConfig, LinearLaunch]):
     def _declines_operands(self, problem: LinearProblem) -> str | None:
         if problem.w_block is None:
             return "takes 8-bit weights"
-        if _longest_step(problem) < _SHORTEST_STEP:
+        if problem.longest_step < _SHORTEST_STEP:
             return f"scale blocks must span a multiple of {_SHORTEST_STEP} along K"
         if problem.is_integer and not problem.hardware.int8:
             return f"{problem.hardware.arch} is not known to multiply INT8"
@@ -288,16 +286,10 @@ def _widens_only_w(problem: LinearProblem) -> bool:
     return problem.x_dtype in HALF_DTYPES and problem.hardware.arch == "sm_90"
 
 
-def _longest_step(problem: LinearProblem) -> int:
-    """The longest step along K that stays inside one scale block of each operand."""
-    blocks = (block[1] for block in (problem.x_block, problem.w_block) if block)
-    return math.gcd(_PRECISE_STEP, *(extent for extent in blocks if extent < problem.k))
-
-
 def _fit(problem: LinearProblem, tile_m: int, tile_n: int) -> LinearConfig:
     """A configuration for this tile that fits the architecture's shared memory."""
     hardware, itemsize = problem.hardware, problem.x_dtype.itemsize
-    tile_k = _longest_step(problem)
+    tile_k = problem.longest_step
     if tile_m * tile_n > 64 * 64 or itemsize == 4:
         tile_k = min(tile_k, _PRECISE_STEP // itemsize)
     if hardware.vendor == "amd" and hardware.lanes == 32:

@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from riffle8.backends.gpu.linear import LinearConfig, TritonLinear
-from riffle8.backends.gpu.split_k import then_add_splits
-from riffle8.backends.kernel import LinearLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
 
@@ -32,12 +28,6 @@ class TritonSplitLinear(TritonLinear):
     def configs(self, problem: LinearProblem) -> Sequence[LinearConfig]:
         found = (_split(problem, each) for each in super().configs(problem))
         return [each for each in found if each.splits > 1]
-
-    def prepare(
-        self, problem: LinearProblem, config: LinearConfig, device: torch.device
-    ) -> LinearLaunch:
-        write_sums = super().prepare(problem, config, device)
-        return then_add_splits(write_sums, problem, config.splits, device)
 
 
 def _split(problem: LinearProblem, config: LinearConfig) -> LinearConfig:

@@ -16,9 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import CompiledKernel
 
 from riffle8.backends.kernel import ConfigT, Kernel, LaunchT, ProblemT
+from riffle8.compat.triton_launch import direct_launch, hash_callees_first, source_class
 from riffle8.hardware import Capabilities
 
 TRITON_TYPES = {
@@ -92,7 +93,7 @@ class Program:
     max_registers: int | None = None
 
     def __post_init__(self) -> None:
-        _hash_callees_first(self.function)
+        hash_callees_first(self.function)
 
     def compile(self, hardware: Capabilities) -> CompiledKernel:
         *names, constants_name = self.function.arg_names
@@ -113,48 +114,14 @@ class Program:
             options |= {"launch_pdl": self.dependent_launch, "maxnreg": self.max_registers}
         else:
             target = GPUTarget("hip", hardware.arch, hardware.lanes)
-        source = _source_class(self.function)(self.function, signature, values, hints)
+        source = source_class(self.function)(self.function, signature, values, hints)
         return triton.compile(source, target=target, options=options)
-
-
-def _hash_callees_first(function: Any) -> None:
-    """Triton's disk cache key otherwise depends on which kernels the process used before."""
-    if function.hash is not None:
-        return
-    for name in function.fn.__code__.co_names:
-        callee = function.fn.__globals__.get(name)
-        if isinstance(callee, triton.JITFunction):
-            _hash_callees_first(callee)
-    hash(function)
-
-
-def _source_class(function: Any) -> Any:
-    if not function.is_gluon():
-        return ASTSource
-    from triton.experimental.gluon._runtime import GluonASTSource  # may be broken; Triton is not
-
-    return GluonASTSource
 
 
 @functools.cache
 def launcher(program: Program, hardware: Capabilities, device: torch.device) -> Callable[..., None]:
     """`launch(programs, *arguments)`, which runs on the device's current stream."""
-    binary, index = program.compile(hardware), device.index
-    with torch.cuda.device(index):
-        run = binary.run  # loads the binary into this device's context
-    function, metadata = binary.function, binary.packed_metadata
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-
-    def launch(programs: int, *arguments: object) -> None:
-        if current_device() != index:
-            with torch.cuda.device(index):
-                return launch(programs, *arguments)
-        stream = current_stream(index)
-        # The Nones stand for Triton's three profiling hooks and, last, for the constants.
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, None)
-
-    launch.binary = binary  # type: ignore[attr-defined]  # it must stay loaded
-    return launch
+    return direct_launch(program.compile(hardware), device)
 
 
 class TritonKernel(Kernel[ProblemT, ConfigT, LaunchT]):

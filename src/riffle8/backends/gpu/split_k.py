@@ -5,6 +5,7 @@ and integers exactly, so the result has the same bits every time.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -19,9 +20,17 @@ from riffle8.backends.gpu.epilogue import (
     row_terms,
     stored_dtype,
 )
-from riffle8.backends.gpu.program import INT32, Program, address, launcher, pointer, size_like
+from riffle8.backends.gpu.program import (
+    INT32,
+    Program,
+    TritonKernel,
+    address,
+    launcher,
+    pointer,
+    size_like,
+)
 from riffle8.backends.gpu.tiles import await_inputs
-from riffle8.backends.kernel import LinearLaunch, LinearOperands
+from riffle8.backends.kernel import ConfigT, LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
 from riffle8.problem import LinearProblem
 
@@ -84,7 +93,15 @@ def adding_program(problem: LinearProblem, splits: int) -> Program:
     return Program(_add_splits_kernel, arguments, constants, warps=4, dependent_launch=overlaps)
 
 
-def then_add_splits(
+class SplitsK(TritonKernel[LinearProblem, ConfigT, LinearLaunch]):
+    """A product whose configuration has `splits`. With more than one, its program writes sums."""
+
+    def prepare(self, problem: LinearProblem, config: Any, device: torch.device) -> LinearLaunch:
+        run = super().prepare(problem, config, device)
+        return run if config.splits == 1 else _then_add_splits(run, problem, config.splits, device)
+
+
+def _then_add_splits(
     write_sums: LinearLaunch, problem: LinearProblem, splits: int, device: torch.device
 ) -> LinearLaunch:
     """The whole product, from a launch that takes `[splits, m, n]` sums for its output."""

@@ -34,3 +34,9 @@ def scale_row(row: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
 def scaled(sums: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """One order of roundings for all kernels, so that an INT8 row never depends on its batch."""
     return tl.fma(sums.to(tl.float32) * x_scale, w_scale, bias)
+
+
+@triton.jit
+def later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For a scan that keeps offsets from falling."""
+    return tl.maximum(a, b)

@@ -10,8 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from riffle8.backends.gpu.tiles import scale_row
-from riffle8.backends.hopper.compat import barrier, copy_to_shared
 from riffle8.backends.hopper.schedule import Place, Sizes, count_tiles, locate, rows_of
+from riffle8.compat.gluon import barrier, copy_to_shared, reinterpret
 
 _MATRIX = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -38,8 +38,8 @@ def _buffer(turn: gl.tensor, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
 def expert_scales(
     w_scale_ptr: gl.tensor, expert: gl.tensor, n: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
-    rows = 1 if C.w_blocks.rows is None else gl.cdiv(n, C.w_blocks.rows)
-    return w_scale_ptr + gl.minimum(expert, C.experts - 1) * rows * C.w_blocks.count
+    rows = 1 if C.w_grid.block_rows is None else gl.cdiv(n, C.w_grid.block_rows)
+    return w_scale_ptr + gl.minimum(expert, C.experts - 1) * rows * C.w_grid.k_blocks
 
 
 @gluon.jit
@@ -84,16 +84,16 @@ def _fetch_batch(
     m, n = sizes.m, sizes.n
     chunk = (place.split * C.steps + step) * C.config.depth
     chunk += gl.arange(0, CHUNKS, gl.SliceLayout(1, COPY))[:, None]
-    if C.w_blocks.count > 1:
+    if C.w_grid.k_blocks > 1:
         column = place.first_column + gl.arange(0, C.w_scales, gl.SliceLayout(0, COPY))[None, :]
         scales = expert_scales(scale_ptrs[1], place.expert, n, C)
-        _copy(buffers[1].index(index), scales, column, n, chunk, C.w_blocks)
-    if C.x_blocks.count > 1:
+        _copy(buffers[1].index(index), scales, column, n, chunk, C.w_grid)
+    if C.x_grid.k_blocks > 1:
         # Unrolled, this would keep more addresses than the warp has registers.
         for run in range(gl.minimum(RUNS, gl.cdiv(2 * m, 64))):
             lane = run * 64 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :]
             row = rows_of(place, lane, m, C)[0]
-            _copy(buffers[0].index(index * RUNS + run), scale_ptrs[0], row, m, chunk, C.x_blocks)
+            _copy(buffers[0].index(index * RUNS + run), scale_ptrs[0], row, m, chunk, C.x_grid)
 
 
 @gluon.jit
@@ -103,11 +103,11 @@ def _copy(
     row: gl.tensor,
     rows: gl.tensor,
     chunk: gl.tensor,
-    BLOCKS: gl.constexpr,
+    GRID: gl.constexpr,
 ) -> None:
-    block = gl.minimum(chunk // BLOCKS.chunks, BLOCKS.count - 1)
-    row = scale_row(gl.minimum(row, rows - 1), BLOCKS.rows)
-    copy_to_shared(buffer, scale_ptr + (row * BLOCKS.count + block))
+    block = gl.minimum(chunk // GRID.block_chunks, GRID.k_blocks - 1)
+    row = scale_row(gl.minimum(row, rows - 1), GRID.block_rows)
+    copy_to_shared(buffer, scale_ptr + (row * GRID.k_blocks + block))
 
 
 @gluon.jit
@@ -145,12 +145,12 @@ def _read(
         CHUNKS: gl.constexpr = C.batch_steps * C.config.depth
         RUNS: gl.constexpr = C.config.tile_m // 64
         index, chunk = _buffer(turn, step, C), step % C.batch_steps * C.config.depth + INDEX
-        if C.x_blocks.count > 1:
-            x = buffers[0]._reinterpret(gl.float32, [C.scale_buffers * RUNS * CHUNKS, 64], _VECTOR)
+        if C.x_grid.k_blocks > 1:
+            x = reinterpret(buffers[0], gl.float32, [C.scale_buffers * RUNS * CHUNKS, 64], _VECTOR)
             x = x.index((index * RUNS + LANE // 64) * CHUNKS + chunk)
             x_scale = x.load(gl.SliceLayout(1, MMA))
-        if C.w_blocks.count > 1:
-            w = buffers[1]._reinterpret(gl.float32, [C.scale_buffers * CHUNKS, C.w_scales], _VECTOR)
+        if C.w_grid.k_blocks > 1:
+            w = reinterpret(buffers[1], gl.float32, [C.scale_buffers * CHUNKS, C.w_scales], _VECTOR)
             w_scale = w.index(index * CHUNKS + chunk).load(gl.SliceLayout(0, MMA))
     return x_scale, w_scale
 

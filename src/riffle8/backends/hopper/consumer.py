@@ -8,9 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from riffle8.backends.gpu.epilogue import apply_terms, column_terms, finish, row_terms
 from riffle8.backends.hopper.block_scales import expert_scales
-from riffle8.backends.hopper.compat import tma_store
 from riffle8.backends.hopper.ring import Ring, sum_by_chunk, sum_in_place
 from riffle8.backends.hopper.schedule import Place, Sizes, box_start, count_tiles, locate, rows_of
+from riffle8.compat.gluon import tma_store
 
 
 class Vectors(NamedTuple):

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from riffle8.backends.gpu.aligned_rows import aligned_stride, with_aligned_rows
 from riffle8.backends.gpu.epilogue import (
     Epilogue,
     operand_arguments,
@@ -23,12 +24,12 @@ from riffle8.backends.gpu.epilogue import (
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
-    TritonKernel,
     address,
     pointer,
     size_like,
 )
-from riffle8.backends.gpu.split_k import sums_dtype, then_add_splits
+from riffle8.backends.gpu.scale_grid import ScaleGrid
+from riffle8.backends.gpu.split_k import SplitsK, sums_dtype
 from riffle8.backends.hopper.block_scales import produce_scales
 from riffle8.backends.hopper.consumer import Vectors, consume
 from riffle8.backends.hopper.descriptors import TileMap
@@ -39,7 +40,7 @@ from riffle8.backends.hopper.large_m_config import (
     scale_batches,
     w_scales,
 )
-from riffle8.backends.hopper.operands import Blocks, declines_codes, row_bytes, with_aligned_rows
+from riffle8.backends.hopper.operands import declines_codes
 from riffle8.backends.hopper.ring import (
     fetch_weights,
     make_ring,
@@ -59,8 +60,8 @@ class _Constants:
     early_steps: int  # whose weights are fetched while the previous kernel still runs
     experts: int
     expert_slots: int
-    x_blocks: Blocks
-    w_blocks: Blocks
+    x_grid: ScaleGrid
+    w_grid: ScaleGrid
     box_rows: int  # of one copy of x
     boxes: int
     batch_steps: int  # whose block scales are copied at once
@@ -140,7 +141,7 @@ def _linear_large_m_kernel(
         )
 
 
-class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
+class LargeMLinear(SplitsK[LargeMConfig]):
     name = "hopper.linear_large_m"
     solves = LinearProblem
 
@@ -161,12 +162,6 @@ class LargeMLinear(TritonKernel[LinearProblem, LargeMConfig, LinearLaunch]):
     ) -> LinearLaunch:
         return bind_tiles(problem, config, None, launch)
 
-    def prepare(
-        self, problem: LinearProblem, config: LargeMConfig, device: torch.device
-    ) -> LinearLaunch:
-        run = super().prepare(problem, config, device)
-        return run if config.splits == 1 else then_add_splits(run, problem, config.splits, device)
-
 
 def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | None) -> Program:
     """`experts` is None for a dense product."""
@@ -180,7 +175,7 @@ def tiled_program(problem: LinearProblem, config: LargeMConfig, experts: int | N
         0 if experts else min(steps, config.stages),
         experts or 1,
         max(next_power_of_two(experts or 1), 32),
-        *Blocks.of(problem),
+        *ScaleGrid.of(problem),
         *config.boxes(problem),
         *scale_batches(problem, config),
         w_scales(problem, config),
@@ -262,7 +257,7 @@ def _maps(
         and not experts
     )
     return (
-        TileMap(problem.x_dtype, (m, row_bytes(k)), (config.boxes(problem)[0], 128)),
+        TileMap(problem.x_dtype, (m, aligned_stride(k)), (config.boxes(problem)[0], 128)),
         TileMap(problem.w_dtype, (w_rows, 128), (config.tile_n, 128)),
         TileMap(out_dtype, (m, n), (64, config.tile_n)) if stores_by_tma else None,
     )

@@ -27,6 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from riffle8.backends.gpu.aligned_rows import aligned_stride, with_aligned_rows
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
 from riffle8.backends.gpu.epilogue import (
     Epilogue,
@@ -44,11 +45,11 @@ from riffle8.backends.gpu.program import (
     address,
     pointer,
 )
-from riffle8.backends.hopper.compat import barrier, copy_to_shared
-from riffle8.backends.hopper.operands import declines_codes, row_bytes, with_aligned_rows
+from riffle8.backends.hopper.operands import declines_codes
 from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.compat.gluon import barrier, copy_to_shared, reinterpret
 from riffle8.problem import LinearProblem, QuantizeLinearProblem
 
 _MOST_ROWS = 16
@@ -142,7 +143,7 @@ def _quantize_inputs(
     codes = encode(x, scale, C.encoding).to(DTYPE, bitcast=True)
     codes = codes.reshape([C.resident_chunks * ROWS, 128])
     resident = gl.allocate_shared_memory(DTYPE, codes.shape, _SHARED, codes)
-    tiles = resident._reinterpret(DTYPE, [codes.shape[0] // COLUMNS, COLUMNS, 128], _SHARED)
+    tiles = reinterpret(resident, DTYPE, [codes.shape[0] // COLUMNS, COLUMNS, 128], _SHARED)
     return tiles, scale.reshape([ROWS])
 
 
@@ -260,7 +261,7 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
         self, problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
         run = _bind(problem, config, launch)
-        if row_bytes(problem.k) == problem.k:
+        if aligned_stride(problem.k) == problem.k:
             return run
         return lambda given: run(given._replace(x=with_aligned_rows(given.x, problem.k)))
 
@@ -316,7 +317,7 @@ def _program(
     steps = ceil_div(k_chunks, config.chunks)
     constants = _Constants(
         replace(config, programs_per_sm=1),  # which only the launch needs
-        problem.k if encoding else row_bytes(problem.k),
+        problem.k if encoding else aligned_stride(problem.k),
         k_chunks,
         steps,
         Epilogue.of(problem),

@@ -23,9 +23,11 @@ from riffle8.backends.gpu.epilogue import (
     row_terms,
     stored_dtype,
 )
+from riffle8.backends.gpu.gluon_tiles import warp_tile_indices
 from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.scale_grid import ScaleGrid
 from riffle8.backends.gpu.tiles import scale_row
-from riffle8.backends.hopper.operands import Blocks, declines_weights, is_brief
+from riffle8.backends.hopper.operands import declines_weights, is_brief
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.formats import HALF_DTYPES
@@ -47,16 +49,8 @@ class _Constants:
     config: WeightOnlyConfig
     k: int
     k_chunks: int
-    w_blocks: Blocks
+    w_grid: ScaleGrid
     epilogue: Epilogue
-
-
-@gluon.jit
-def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    warp = gl.arange(0, gl.num_warps(), gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
-    row = gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
-    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))
-    return warp[:, None, None], row[None, :, None], column[None, None, :]
 
 
 @gluon.jit
@@ -111,10 +105,10 @@ def _linear_weight_only_kernel(
     column = gl.minimum(out_column, n - 1)
     of_columns = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, column, C.epilogue)
 
-    w_warp, w_row, w_k = _indices(TILE_N, 128, gl.DotOperandLayout(0, MMA, 16))
-    x_warp, x_k, x_row = _indices(128, TILE_M, gl.DotOperandLayout(1, MMA, 16))
-    warp, scaled_column, _ = _indices(TILE_N, TILE_M, MMA)
-    scales = scale_row(gl.minimum(first_column + scaled_column, n - 1), C.w_blocks.rows)
+    w_warp, w_row, w_k = warp_tile_indices(gl.DotOperandLayout(0, MMA, 16), TILE_N, 128)
+    x_warp, x_k, x_row = warp_tile_indices(gl.DotOperandLayout(1, MMA, 16), 128, TILE_M)
+    warp, scaled_column, _ = warp_tile_indices(MMA, TILE_N, TILE_M)
+    scales = scale_row(gl.minimum(first_column + scaled_column, n - 1), C.w_grid.block_rows)
     zeros = gl.zeros([WARPS, TILE_N, TILE_M], gl.float32, MMA)
     sums = zeros
     for first in range(0, C.k_chunks, WARPS):
@@ -127,11 +121,11 @@ def _linear_weight_only_kernel(
         )
         x = gl.load(x_ptr + (x_row * C.k + k), (x_row < m) & (k < C.k), 0.0)
         _prefetch(w_rows, first + WARPS, C)
-        if C.w_blocks.count == 1:
+        if C.w_grid.k_blocks == 1:
             sums = mma_v2(widen(w, None, x.dtype), x, sums)
         else:
-            block = gl.minimum((first + warp) // C.w_blocks.chunks, C.w_blocks.count - 1)
-            scale = gl.load(w_scale_ptr + (scales * C.w_blocks.count + block))
+            block = gl.minimum((first + warp) // C.w_grid.block_chunks, C.w_grid.k_blocks - 1)
+            scale = gl.load(w_scale_ptr + (scales * C.w_grid.k_blocks + block))
             sums += mma_v2(widen(w, None, x.dtype), x, zeros) * scale
 
     y = apply_terms(gl.sum(gl.convert_layout(sums, TOTAL), 0), of_rows, of_columns, 1, C.epilogue)
@@ -168,7 +162,11 @@ class WeightOnlyLinear(TritonKernel[LinearProblem, WeightOnlyConfig, LinearLaunc
 
     def program(self, problem: LinearProblem, config: WeightOnlyConfig) -> Program:
         constants = _Constants(
-            config, problem.k, problem.padded_k // 128, Blocks.of(problem)[1], Epilogue.of(problem)
+            config,
+            problem.k,
+            problem.padded_k // 128,
+            ScaleGrid.of(problem)[1],
+            Epilogue.of(problem),
         )
         x, w = (pointer(each, aligned=True) for each in (problem.x_dtype, problem.w_dtype))
         arguments = (

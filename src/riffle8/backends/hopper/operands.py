@@ -1,36 +1,11 @@
 """What Hopper's kernels ask of their operands."""
 
-from dataclasses import dataclass
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from riffle8.blocks import ceil_div, round_up
+from riffle8.blocks import round_up
 from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import LinearProblem
 
 _BRIEF_BYTES_PER_SM = 256 * 1024  # about 11 microseconds of reading
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The grid of one operand's scales."""
-
-    rows: int | None  # that share a scale; None for all of them
-    chunks: int  # of 128 along K that share a scale
-    count: int  # of scales along K
-
-    @staticmethod
-    def of(problem: LinearProblem) -> tuple["Blocks", "Blocks"]:
-        x, w = (
-            ceil_div(each[1], 128) if each else 1 for each in (problem.x_block, problem.w_block)
-        )
-        return (
-            Blocks(problem.x_block_rows, x, problem.x_k_blocks),
-            Blocks(problem.w_block_rows, w, problem.w_k_blocks),
-        )
 
 
 def declines_weights(problem: LinearProblem, experts: int = 1) -> str | None:
@@ -63,14 +38,3 @@ def declines_codes(problem: LinearProblem, experts: int = 1) -> str | None:
 def is_brief(problem: LinearProblem) -> bool:
     """Whether the weight is read so soon that starting and finishing count."""
     return problem.n * problem.k <= _BRIEF_BYTES_PER_SM * problem.hardware.processors
-
-
-def row_bytes(k: int) -> int:
-    """How far apart rows of codes must lie: cp.async and TMA copy from 16-byte boundaries."""
-    return round_up(k, 16)
-
-
-def with_aligned_rows(codes: Tensor, k: int) -> Tensor:
-    if row_bytes(k) == k:
-        return codes
-    return F.pad(codes.view(torch.uint8), (0, row_bytes(k) - k)).view(codes.dtype)

@@ -17,8 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from riffle8.backends.hopper.block_scales import add_scaled, make_buffers, read_scales
-from riffle8.backends.hopper.compat import tma_load
 from riffle8.backends.hopper.schedule import Place, Sizes, box_start, count_tiles, locate
+from riffle8.compat.gluon import tma_load
 
 _NOWHERE = gl.constexpr(-256)  # a row outside every matrix, where TMA reads zeros
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from riffle8.backends.gpu.tiles import tile_position
+from riffle8.backends.gpu.tiles import later, tile_position
 
 
 class Sizes(NamedTuple):
@@ -80,16 +80,11 @@ def _groups(offsets_ptr: gl.tensor, m: gl.tensor, C: gl.constexpr) -> gl.tuple:
     expert = gl.arange(0, C.expert_slots, LAYOUT)
     ends = gl.load(offsets_ptr + expert, expert < C.experts, 0)
     starts = gl.load(offsets_ptr + expert - 1, (expert > 0) & (expert <= C.experts), 0)
-    ends = gl.associative_scan(gl.minimum(gl.maximum(ends, 0), m), 0, _later)
-    starts = gl.associative_scan(gl.minimum(gl.maximum(starts, 0), m), 0, _later)
+    ends = gl.associative_scan(gl.minimum(gl.maximum(ends, 0), m), 0, later)
+    starts = gl.associative_scan(gl.minimum(gl.maximum(starts, 0), m), 0, later)
     return ends, gl.cdiv(ends - starts, C.config.tile_m)
 
 
 @gluon.jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
-
-
-@gluon.jit
-def _later(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return gl.maximum(a, b)

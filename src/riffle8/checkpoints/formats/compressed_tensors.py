@@ -16,7 +16,7 @@ from riffle8.checkpoints.formats.description import (
     section,
     word,
 )
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.scheme import Scheme
 from riffle8.ops.input_rule import InputRule
 
 # Of what riffle8 writes. Each version keeps a checkpoint in tests/fixtures for good.

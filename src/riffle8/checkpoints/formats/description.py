@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from riffle8.blocks import Block
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.scheme import Scheme
 from riffle8.ops.input_rule import InputRule
 
 Fields = dict[str, Any]

@@ -1,7 +1,7 @@
 """The `fbgemm_fp8` format: a scale for each weight row, and a bounded one for each token."""
 
 from riffle8.checkpoints.formats.description import Description, Fields, uniform
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.scheme import Scheme
 from riffle8.ops.arguments import positive_number
 from riffle8.ops.input_rule import InputRule
 

@@ -1,7 +1,7 @@
 """The native `fp8` format of DeepSeek, Qwen, AutoFP8 and transformers."""
 
 from riffle8.checkpoints.formats.description import Description, Fields, extents, uniform, word
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.scheme import Scheme
 
 
 def describe(fields: Fields) -> Description:

@@ -10,7 +10,7 @@ from riffle8.checkpoints.formats.description import (
     uniform,
     word,
 )
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.scheme import Scheme
 
 
 def describe(fields: Fields) -> Description:

@@ -15,7 +15,7 @@ from riffle8.checkpoints.formats.description import (
     section,
     word,
 )
-from riffle8.nn.scheme import Scheme
+from riffle8.convert.scheme import Scheme
 from riffle8.ops.input_rule import InputRule
 
 _DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}

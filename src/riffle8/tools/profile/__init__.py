@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from riffle8.backends.kernel import LinearOperands
+from riffle8.backends.kernel import LinearOperands, describe_error
 from riffle8.hardware import capabilities_of
 from riffle8.tools.profile.candidates import Candidate, Field, Selection, find_candidates
 from riffle8.tools.profile.operands import Bench, check_fits, rotated
 from riffle8.tools.profile.peers import peers
-from riffle8.tools.profile.precompile import Precompiler, describe_error
+from riffle8.tools.profile.precompile import Precompiler
 from riffle8.tools.profile.results import Profile, Result
 from riffle8.tools.profile.roofline import Cost, Roofline, find_roofline
 from riffle8.tools.profile.verify import Verifier

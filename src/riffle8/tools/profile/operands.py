@@ -93,7 +93,7 @@ class Bench:
         if fused:
             return lambda each: launch(each._replace(x=floats, x_scale=None, x_zero_point=None))
 
-        quantizer = choose(inputs, self.device, None).launch
+        quantizer = choose(inputs, self.device).launch
         # Its own, so that a faulty quantizer cannot spoil the operands of the others.
         codes = torch.empty_like(self.operands.x)
         scale, zero_point = (each if each is None else each.clone() for each in self.operands[1:3])

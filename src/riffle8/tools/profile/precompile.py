@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
+from riffle8.backends.kernel import describe_error
 from riffle8.hardware import Capabilities
 from riffle8.tools.profile.candidates import Candidate, Field
 
@@ -56,12 +57,6 @@ class Precompiler:
     def __exit__(self, *exception: object) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
-
-
-def describe_error(error: Exception) -> str:
-    """In one line. A compiler quotes the source first, and names the cause last."""
-    cause = str(error).strip().rpartition("\n")[2]
-    return f"{type(error).__name__}: {cause}"
 
 
 def _spare_cores() -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from riffle8.compat.torch_internals import int_mm
 from riffle8.hardware import capabilities_of
 from riffle8.problem import LinearProblem
 from riffle8.tools.timing import Contender, GraphBatch, HostBatch, time_in_turns
@@ -62,8 +63,8 @@ def find_roofline(device: torch.device) -> Roofline:
         "bfloat16": lambda _: F.linear(halves, halves),
     }
     with contextlib.suppress(RuntimeError):  # not every device has it
-        torch._int_mm(codes, codes.T)
-        calls["int8"] = lambda _: torch._int_mm(codes, codes.T)
+        int_mm(codes, codes.T)
+        calls["int8"] = lambda _: int_mm(codes, codes.T)
     batches = {
         name: GraphBatch(call, 4) if is_gpu else HostBatch(call) for name, call in calls.items()
     }

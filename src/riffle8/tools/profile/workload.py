@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from riffle8.blocks import Block, matrix_block
+from riffle8.blocks import Block
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.hardware import Capabilities
 from riffle8.layouts import layout_named
-from riffle8.ops.storage import best_layout
+from riffle8.ops.linear_plan import Signature, as_kernels_give_it, pose_problems
+from riffle8.ops.storage import Spec, best_layout
 from riffle8.problem import LinearProblem, QuantizeProblem
 
 
@@ -55,37 +56,30 @@ class Workload:
 
     def problems(self, hardware: Capabilities) -> tuple[QuantizeProblem | None, LinearProblem]:
         """How x becomes codes, if it does, and the product: the same as `linear` would pose."""
-        w_block = matrix_block(self.w_block, self.n, self.k)
-        # A CPU's kernels give float32, from which `linear` makes an 8-bit output and the amax.
-        leaves_epilogue = not hardware.is_gpu and (self.amax or self.out_dtype in FORMATS)
-        product = LinearProblem(
-            hardware,
-            self.m,
-            self.n,
-            self.k,
-            x_dtype=self.x_dtype,
+        layout = best_layout(hardware).name if self.layout == "auto" else self.layout
+        rule = None if self.weight_only else self.x_block
+        spec = Spec(self.w_block, layout_named(layout).name, False, rule, not self.zero_point)
+        anywhere = torch.device("meta")  # `hardware` stands for the device
+        call = Signature(
+            x_shape=(self.m, self.k),
+            x_dtype=torch.bfloat16 if self.x_dtype in FORMATS else self.x_dtype,
+            x_device=anywhere,
             x_block=None,
+            w_shape=(self.n, self.k),
             w_dtype=self.w_dtype,
-            w_block=w_block,
-            layout=best_layout(hardware) if self.layout == "auto" else layout_named(self.layout),
-            out_dtype=torch.float32 if leaves_epilogue else self.out_dtype,
-            bias_dtype=self.bias_dtype,
-            zero_point=self.zero_point,
+            w_device=anywhere,
+            w_spec=spec,
+            static_scale=self.static,
+            static_zero_point=self.zero_point,
+            bias=None if self.bias_dtype is None else ((self.n,), self.bias_dtype, anywhere),
+            out_dtype=self.out_dtype,
             fast_accum=self.fast_accum,
-            returns_amax=self.amax and not leaves_epilogue,
+            returns_amax=self.amax,
         )
-        if self.weight_only:
-            return None, product
-
-        named = (1, w_block[1]) if self.x_block == "row" else self.x_block
-        x_block = matrix_block("tensor" if self.static else named, self.m, self.k)
-        inputs = QuantizeProblem(
-            hardware,
-            (self.m, self.k),
-            self.x_dtype if self.from_floats else torch.bfloat16,
-            FORMATS[self.w_dtype if self.from_floats else self.x_dtype],
-            x_block,
-            scaling="static" if self.static else "computed",
-            zero_point=self.zero_point,
+        inputs, product = pose_problems(
+            as_kernels_give_it(call, has_epilogue=hardware.is_gpu), hardware
         )
-        return inputs, replace(product, x_dtype=inputs.format.dtype, x_block=x_block)
+        if inputs is None or self.from_floats:
+            return inputs, product
+        # Codes that come ready need not have the weight's format.
+        return replace(inputs, format=FORMATS[self.x_dtype]), replace(product, x_dtype=self.x_dtype)

@@ -1,0 +1,1 @@
+"""The private interfaces of other libraries. `tests/compat` holds what we assume of each."""

@@ -1,0 +1,36 @@
+"""The tables inside an `nn.Module`: its own members, and the hooks around its `forward`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, in which a parameter that was registered as None has a place too."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def global_hook_tables() -> tuple[dict, ...]:
+    return torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
+
+
+def hook_tables(module: nn.Module) -> tuple[dict, ...]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def has_hook(module: nn.Module) -> bool:
+    """transformers' recording hooks do not count: they stay for good, and act only when asked."""
+    return any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for table in hook_tables(module)
+        for hook in table.values()
+    )

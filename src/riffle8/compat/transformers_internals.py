@@ -1,0 +1,38 @@
+"""What riffle8 needs of transformers, and transformers has no public name for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def with_special_floats(fields: dict[str, Any]) -> dict[str, Any]:
+    """A configuration's JSON, with the infinities and NaNs that JSON cannot hold put back."""
+    from transformers import PreTrainedConfig
+
+    return PreTrainedConfig._decode_special_floats(fields)
+
+
+def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    return model_class._from_config(config, dtype=dtype)
+
+
+def spare_tensor_patterns(model: Any) -> Iterable[str] | None:
+    """Of the tensors that a checkpoint may hold although the model has no use for them."""
+    return model._keys_to_ignore_on_load_unexpected
+
+
+def optional_tensor_patterns(model: Any) -> Iterable[str] | None:
+    return model._keys_to_ignore_on_load_missing
+
+
+def keeps_float32_modules(model: Any, dtype: torch.dtype) -> bool:
+    """Whether transformers would load some of the model's modules in float32, not in `dtype`."""
+    if getattr(model, "_keep_in_fp32_modules_strict", None):
+        return dtype.itemsize == 2
+    return dtype == torch.float16 and bool(getattr(model, "_keep_in_fp32_modules", None))
+
+
+def has_loaded_adapter(model: Any) -> bool:
+    """After `model.load_adapter`, `save_pretrained` writes the adapter alone."""
+    return getattr(model, "_hf_peft_config_loaded", False)

@@ -1,0 +1,1 @@
+"""Giving a model 8-bit weights."""

@@ -1,0 +1,113 @@
+"""Running a model on sample inputs, to smooth its outliers and find static input scales."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from riffle8.convert.folds import find_folds
+from riffle8.convert.linear_weights import WeightGroup, first_input
+from riffle8.convert.scheme import Scheme
+from riffle8.convert.smoothing import smooth
+from riffle8.formats import SMALLEST_AMAX, resolve_format
+from riffle8.hardware import uses_fnuz
+from riffle8.ops.input_rule import InputRule
+
+Sample = Tensor | Mapping[str, object]
+Calibration = Iterable[Sample]
+
+_PROBE_TOKENS = 32  # finding the folds takes several runs, and a short text shows the same paths
+
+
+@torch.no_grad()
+def calibrate(
+    model: nn.Module, groups: Sequence[WeightGroup], scheme: Scheme, calibration: Calibration
+) -> dict[str, InputRule]:
+    """Smooth `model`. For a static scheme, give the rule of each weight that the samples reach."""
+    if isinstance(calibration, (str, Mapping)):
+        raise TypeError("calibration must hold model inputs; put a single one in a list")
+    device = groups[0].weight.device
+    samples = (_placed(sample, number, device) for number, sample in enumerate(calibration, 1))
+    if (first := next(samples, None)) is None:
+        raise ValueError("calibration holds no samples")
+    with _evaluating(model):
+        extremes = _input_extremes(model, groups, itertools.chain([first], samples))
+        if isinstance(first, Tensor) and getattr(model, "main_input_name", None) == "input_ids":
+            first = first[:1, :_PROBE_TOKENS]
+        folds = find_folds(model, groups, functools.partial(_call, model, first))
+    for fold in folds:
+        factors = smooth(fold, extremes[fold.consumers[0].name].amax(0))
+        for group in fold.consumers:
+            extremes[group.name] = extremes[group.name] / factors
+    if not scheme.needs_calibration:
+        return {}
+    ranges = {name: seen.amax(1).tolist() for name, seen in extremes.items()}
+    return {name: _static_rule(scheme, -low, high, device) for name, (low, high) in ranges.items()}
+
+
+def _input_extremes(
+    model: nn.Module, groups: Sequence[WeightGroup], samples: Iterable[Sample]
+) -> dict[str, Tensor]:
+    """`[2, K]` for each weight: how far each of its inputs reaches below zero, and above."""
+    extremes: dict[str, Tensor] = {}
+    owner = {layer: group.name for group in groups for layer in group.layers}
+
+    def observe(layer: nn.Module, args: tuple, kwargs: dict) -> None:
+        x = first_input(args, kwargs)
+        if x.numel():
+            x = x.reshape(-1, x.shape[-1])
+            seen = torch.stack((-x.amin(0), x.amax(0))).float().clamp_min(0.0)
+            extremes[owner[layer]] = torch.maximum(seen, extremes.get(owner[layer], seen))
+
+    with contextlib.ExitStack() as hooks:
+        for layer in owner:
+            hooks.enter_context(layer.register_forward_pre_hook(observe, with_kwargs=True))
+        for sample in samples:
+            _call(model, sample)
+    for name, seen in extremes.items():
+        if not seen.isfinite().all():
+            raise ValueError(f"calibration gave {name} an input that is not finite")
+    return extremes
+
+
+def _static_rule(scheme: Scheme, low: float, high: float, device: torch.device) -> InputRule:
+    assert scheme.inputs is not None
+    if (limit := scheme.inputs.amax_limit) is not None:
+        low, high = max(low, -limit), min(high, limit)
+    if scheme.inputs.symmetric:
+        qmax = resolve_format(scheme.dtype, fnuz=uses_fnuz(device)).qmax
+        return InputRule("tensor", scale=max(-low, high, SMALLEST_AMAX) / qmax)
+    scale = max(high - low, SMALLEST_AMAX) / 255
+    return InputRule("tensor", scale, zero_point=round(-128 - low / scale), symmetric=False)
+
+
+def _placed(sample: object, number: int, device: torch.device) -> Sample:
+    if isinstance(sample, Tensor):
+        return sample.to(device)
+    if not isinstance(sample, Mapping):
+        raise TypeError(
+            f"calibration sample {number} must be a tensor or a dict of keyword arguments, "
+            f"got {type(sample).__name__}"
+        )
+    return {
+        name: value.to(device) if isinstance(value, Tensor) else value
+        for name, value in sample.items()
+    }
+
+
+def _call(model: nn.Module, sample: Sample) -> object:
+    return model(sample) if isinstance(sample, Tensor) else model(**sample)
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

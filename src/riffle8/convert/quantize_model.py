@@ -1,0 +1,93 @@
+"""Converting a model's linear layers and experts in place."""
+
+import warnings
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from riffle8.convert.calibration import Calibration, calibrate
+from riffle8.convert.expert_weights import STACKS, find_experts, install_experts, pack_stack
+from riffle8.convert.linear_weights import WeightGroup, find_weights, skipped_modules, untie_heads
+from riffle8.convert.save_guard import guard_save_pretrained
+from riffle8.convert.scheme import Scheme, resolve_scheme
+from riffle8.formats import FLOAT_DTYPES
+from riffle8.hardware import default_device
+from riffle8.models.fusion import fuse_model
+from riffle8.models.sharded_layers import is_sharded
+from riffle8.ops.input_rule import InputRule
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+
+
+def quantize_model(
+    model: ModelT,
+    scheme: Scheme | str = "auto",
+    *,
+    skip: Iterable[str] = (),
+    fuse: bool = True,
+    calibration: Calibration | None = None,
+) -> ModelT:
+    """Give the model's linear layers and experts 8-bit weights, in place, and return it.
+
+    Layers are converted one at a time, so the model still runs if this fails partway.
+
+    scheme: a `Scheme`, or the name of one.
+    skip: glob patterns of the modules to leave in 16 bits, with everything inside them.
+    fuse: allow neighbouring operations to be merged into one kernel.
+    calibration: sample inputs, each a tensor or a dict of keyword arguments. With them, outlying
+        inputs are smoothed into the weights, and a static scheme gets its scales.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if is_sharded(model):
+        raise ValueError("the model is parallelized; quantize it first, or use r8.load(..., mesh=)")
+    first = next(model.parameters(), None)
+    scheme = resolve_scheme(scheme, first.device if first is not None else default_device())
+    if scheme.needs_calibration and calibration is None:
+        raise ValueError("a static scheme needs sample inputs: pass calibration=")
+    skipped = skipped_modules(model, skip)
+    groups, experts = find_weights(model, skipped, head=scheme.head), find_experts(model, skipped)
+    for group in groups:
+        _check_weight(group.name, "weight", group.weight)
+    for name, module in experts.items():
+        for stack in STACKS:
+            _check_weight(name, stack, module.get_parameter(stack))
+
+    rules: dict[str, InputRule] = {}
+    # Smoothing moves error from the inputs into the weights, so exact inputs gain nothing by it.
+    quantizes_inputs = scheme.inputs is not None and scheme.inputs.scale is None
+    if calibration is not None and quantizes_inputs and groups:
+        rules = calibrate(model, groups, scheme, calibration)
+    if scheme.needs_calibration:
+        _warn_of_unseen(groups, rules)
+    for group in groups:
+        group.install(scheme.pack(group.as_matrix(group.weight.detach()), rules.get(group.name)))
+    for module in experts.values():
+        stacks = {name: pack_stack(module.get_parameter(name), name, scheme) for name in STACKS}
+        install_experts(module, stacks)
+    if scheme.head:
+        untie_heads(model)
+    if fuse:
+        fuse_model(model)
+    guard_save_pretrained(model)
+    return model
+
+
+def _check_weight(module: str, parameter: str, weight: Tensor) -> None:
+    name = f"{module}.{parameter}".lstrip(".")
+    if nn.parameter.is_lazy(weight) or weight.is_meta:
+        raise ValueError(f"{name} holds no values yet; load or initialize the model first")
+    if weight.dtype not in FLOAT_DTYPES or type(weight) is not nn.Parameter:
+        raise TypeError(
+            f"{name} must be a plain float tensor, got a {type(weight).__name__} of "
+            f"{weight.dtype}; pass skip=[{module!r}] to leave it"
+        )
+
+
+def _warn_of_unseen(groups: list[WeightGroup], rules: dict[str, InputRule]) -> None:
+    if unseen := [group.name for group in groups if group.name not in rules]:
+        warnings.warn(
+            f"calibration never called {', '.join(unseen)}; their input scales stay dynamic",
+            stacklevel=3,
+        )

@@ -1,0 +1,1 @@
+"""Running transformers models through fused kernels."""

@@ -1,0 +1,116 @@
+"""Capturing a function as a CUDA graph."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from riffle8.compat.torch_internals import TorchDispatchMode, tree_leaves
+from riffle8.tracing import NotCapturableError
+
+aten = torch.ops.aten
+
+
+class HostReadGuard(TorchDispatchMode):
+    """Raises before an operator makes the host wait for the device.
+
+    CUDA would refuse too, but only by breaking off the capture, which leaves torch's allocator
+    and random generator unusable.
+    """
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if _waits_for_device(func, args, kwargs or {}, self.is_captured):
+            raise NotCapturableError(f"its step calls {func}, which waits for the device")
+        return func(*args, **(kwargs or {}))
+
+    def is_captured(self, tensor: Tensor) -> bool:
+        return is_captured(tensor)
+
+
+def _waits_for_device(
+    operator: Any, args: tuple, kwargs: dict, is_captured: Callable[[Tensor], bool]
+) -> bool:
+    if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if operator is aten._to_copy.default:
+        return kwargs.get("device", args[0].device).type != args[0].device.type
+    if operator is aten.copy_.default:
+        return args[0].device != args[1].device
+    if operator.overloadpacket is aten.repeat_interleave and kwargs.get("output_size"):
+        return False
+    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
+        return any(isinstance(each, Tensor) and is_captured(each) for each in tree_leaves(args))
+    return False
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on `tensor` goes into a graph, and does not happen at once."""
+    return tensor.is_cuda
+
+
+@functools.cache
+def _graph_stream(device: torch.device) -> tuple[torch.cuda.Stream, threading.RLock]:
+    """All graphs are captured and replayed on one stream, as they share its cuBLAS workspace."""
+    # torch hands out a few streams in rotation. Of those with this priority, users seldom ask any.
+    return torch.cuda.Stream(device, priority=-1), threading.RLock()
+
+
+@contextlib.contextmanager
+def _on_graph_stream(device: torch.device) -> Iterator[None]:
+    stream, lock = _graph_stream(device)
+    with lock:
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            yield
+
+
+def await_replays(device: torch.device) -> None:
+    """Hold the current stream until the replays so far are done. The host does not wait."""
+    if device.type == "cuda":
+        stream, lock = _graph_stream(device)
+        with lock:
+            torch.cuda.current_stream(device).wait_stream(stream)
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()  # collecting an old graph now would break off this one's capture
+    try:
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    finally:
+        if collects:
+            gc.enable()
+
+
+def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A function that starts on the device what `step` does, and returns the same tensor each time.
+
+    That tensor may be read after `await_replays`. `step` runs once beforehand, and is not kept.
+    """
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.device(device), _on_graph_stream(device):
+            step()  # kernels are compiled, and libraries set up, outside the capture
+            with _capturing(graph), HostReadGuard():
+                result = step()
+    finally:
+        await_replays(device)
+
+    def replay() -> Tensor:
+        with _on_graph_stream(device):
+            graph.replay()
+        return result
+
+    return replay

@@ -1,0 +1,222 @@
+"""Capturing a decoding step on a CPU, where Python would otherwise take longer than the kernels.
+
+The step runs once while its operators are noted, and every tensor that it makes is kept. A replay
+refills those tensors: native kernels that follow one another are one call, views cost nothing, and
+torch's operators are called again. As such a graph holds the weights, it lasts for one `generate`.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from riffle8.backends.cpu import core
+from riffle8.backends.cpu.core import Call
+from riffle8.backends.cpu.linear_16bit import Native16BitLinear
+from riffle8.backends.cpu.recording import Recording, addresses, noting_calls
+from riffle8.formats import HALF_DTYPES
+from riffle8.ops.linear import linear, plan
+from riffle8.ops.storage import plain_storage
+from riffle8.runtime.capture import HostReadGuard, NotCapturableError
+from riffle8.tensor import PackedTensor
+
+aten = torch.ops.aten
+
+# Other code may compute without torch's operators, where a capture would not see it.
+_KNOWN_CODE = ("torch.", "transformers.", "peft.", "riffle8.")
+_RAW_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+# What these do depends on no tensor's values.
+_RECORDABLE = {
+    f"riffle8::{name}" for name in ("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "rotary")
+}
+_MOST_KEPT_BYTES = 256 << 20
+
+
+def why_not_on_cpu(model: Any) -> str | None:
+    if not all(each.is_cpu for each in model.parameters()):
+        return "it is not on one GPU or on the CPU"
+    if not any(isinstance(each, PackedTensor) for each in model.parameters()):
+        return "it has no 8-bit weights"
+    if reason := core.why_missing():
+        return f"the native core {reason}"
+    if model.config._attn_implementation != "sdpa":
+        return f"{model.config._attn_implementation} attention would read all of a static cache"
+    if torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack():
+        return "autocast or a dispatch mode is in force"
+    for name, module in model.named_modules():
+        origin = getattr(inspect.unwrap(module.forward), "__module__", None) or "elsewhere"
+        if not origin.startswith(_KNOWN_CODE):
+            return f"the code of {name or 'the model'} is from {origin}"
+    return None
+
+
+def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A function that does what `step` does. It returns the same tensor each time."""
+    with _Operators() as operators, _Functions(operators):
+        result = step()
+    actions: list[Callable[[], object]] = []
+    for is_native, run in itertools.groupby(operators.noted, lambda each: isinstance(each, Call)):
+        steps = list(run)
+        actions += [Recording(steps)] if is_native else steps
+    return functools.partial(_replay, actions, result, operators.kept)
+
+
+def _replay(actions: list[Callable[[], object]], result: Tensor, _kept: list) -> Tensor:
+    for action in actions:
+        action()
+    return result
+
+
+class _Operators(HostReadGuard):
+    """Notes what must happen again, in order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.noted: list[Any] = []  # native calls, and functions of no arguments
+        self.kept: list[torch.UntypedStorage] = []  # the memory that native calls point to
+        self.is_paused = False
+        self._bytes = 0
+
+    def is_captured(self, tensor: Tensor) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.is_paused:
+            return func(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            raise NotCapturableError(f"its step calls {func}, which reshapes in place")
+        if subclasses := set(types) - {Tensor, nn.Parameter}:
+            raise NotCapturableError(f"its step calls {func} on a {subclasses.pop().__name__}")
+        with noting_calls() as calls:
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+        inputs, outputs = list(_tensors([*args, *kwargs.values()])), list(_tensors([result]))
+
+        if func is aten.lift_fresh.default:  # a constant, which a later operator may write to
+            self.noted.append(functools.partial(result.copy_, result.clone()))
+            return result
+        shared = {each.untyped_storage().data_ptr() for each in inputs}
+        is_new = [each.untyped_storage().data_ptr() not in shared for each in outputs]
+        self._count(itertools.compress(outputs, is_new))
+        if func.name() in _RECORDABLE and _is_all_native(calls, inputs, outputs):
+            self.noted += calls
+            self.kept += (each.untyped_storage() for each in (*inputs, *outputs))
+        elif any(is_new) or func._schema.is_mutable or not outputs:
+            targets = [each if new else None for each, new in zip(outputs, is_new, strict=True)]
+            self.noted.append(functools.partial(_refill, targets, func, args, kwargs))
+        return result
+
+    def _count(self, tensors: Iterator[Tensor]) -> None:
+        self._bytes += sum(each.nbytes for each in tensors)
+        if self._bytes > _MOST_KEPT_BYTES:
+            raise NotCapturableError(f"its step makes over {_MOST_KEPT_BYTES >> 20} MB of tensors")
+
+
+def _is_all_native(calls: list[Call], inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+    """The calls wrote every output, and used no temporary tensor that torch had filled."""
+    written = {each.data_ptr() for each in outputs if each.numel()}
+    return bool(calls) and written <= addresses(calls) <= written | {
+        each.data_ptr() for each in inputs
+    }
+
+
+def _refill(targets: list[Tensor | None], func: Callable, args: tuple, kwargs: dict) -> None:
+    for target, fresh in zip(targets, _tensors([func(*args, **kwargs)]), strict=True):
+        if target is not None:
+            target.copy_(fresh)
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for each in values:
+        if isinstance(each, Tensor):
+            yield each
+        elif isinstance(each, (list, tuple)):
+            yield from _tensors(each)
+
+
+class _Functions(TorchFunctionMode):
+    """Takes the two functions that have a faster replay, and refuses what no operator shows."""
+
+    def __init__(self, operators: _Operators) -> None:
+        super().__init__()
+        self._operators = operators
+        self._spans: dict[int, _Span] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and not kwargs:
+            return _linear(*args)
+        if func is F.scaled_dot_product_attention and len(args) >= 3:
+            return self._attention(*args, **kwargs)
+        if func in _RAW_READS:
+            raise NotCapturableError(f"its step calls {func.__name__}")
+        return func(*args, **kwargs)
+
+    def _attention(
+        self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        attend: Callable = functools.partial(F.scaled_dot_product_attention, q, **kwargs)
+        if args or kwargs.get("is_causal") or attn_mask is None or attn_mask.shape[-1] == 1:
+            return attend(k, v, attn_mask, *args)
+        noted, self._operators.is_paused = self._operators.noted, True
+        try:
+            out = attend(k, v, attn_mask)
+            # Layers share a mask. Its version shows whether one of them has written to it.
+            span = self._spans.get(id(attn_mask))
+            if span is None or span.version != attn_mask._version:
+                span = self._spans[id(attn_mask)] = _Span(attn_mask)
+                noted.append(span.measure)
+        finally:
+            self._operators.is_paused = False
+        noted.append(_Attention(attend, k, v, span, out))
+        return out
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A small model's 16-bit head is a third of what a step reads, and torch reads it slowly."""
+    is_plain = type(x) is Tensor and type(weight) in (Tensor, nn.Parameter) and weight.dim() == 2
+    is_usual = is_plain and weight.is_contiguous() and x.dtype == weight.dtype
+    if is_usual and x.dtype in HALF_DTYPES and (bias is None or bias.shape == weight.shape[:1]):
+        operands = plain_storage(weight, None, "tensor"), bias, x.dtype, False
+        choice = plan(x, None, *operands).multiply
+        if choice is not None and choice.kernel == Native16BitLinear.name:
+            return linear(x, None, None, *operands)
+    return F.linear(x, weight, bias)
+
+
+class _Span:
+    """The run of keys outside which a mask hides all. A static cache is mostly such keys."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask, self.version = mask, mask._version
+        self.keys, self.seen_mask = (0, mask.shape[-1]), mask  # the first key, and how many
+
+    def measure(self) -> None:
+        mask = self.mask
+        is_seen = mask if mask.dtype is torch.bool else mask != -torch.inf
+        seen = is_seen.reshape(-1, mask.shape[-1]).any(0).nonzero()
+        self.keys = 0, mask.shape[-1]
+        if len(seen):
+            # Exactly, as even masked keys change the order in which attention rounds.
+            self.keys = int(seen[0]), int(seen[-1] - seen[0]) + 1
+        self.seen_mask = mask.narrow(-1, *self.keys)
+
+
+class _Attention:
+    def __init__(self, attend: Callable, k: Tensor, v: Tensor, span: _Span, out: Tensor) -> None:
+        self._attend, self._k, self._v, self._span, self._out = attend, k, v, span, out
+
+    def __call__(self) -> None:
+        first, count = self._span.keys
+        k, v = self._k.narrow(-2, first, count), self._v.narrow(-2, first, count)
+        self._out.copy_(self._attend(k, v, self._span.seen_mask))

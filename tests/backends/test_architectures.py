@@ -1,0 +1,172 @@
+"""What compiles for each architecture of docs/hardware.md, and into which instructions."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import riffle8 as r8
+from riffle8.backends import BACKENDS
+from riffle8.formats import FORMATS
+from riffle8.hardware import ARCHITECTURES
+from riffle8.layouts import LAYOUTS
+from riffle8.problem import LinearProblem, QuantizeProblem, ScaleProblem
+from riffle8.tools.compile import (
+    ADD_SPLITS,
+    SHAPES,
+    default_builds,
+    layer_problems,
+    surrounding_problems,
+)
+from riffle8.tools.resources import resources_of
+from tests.support import CDNA, E4M3, E4M3_FNUZ, E5M2
+from tests.support.amd_emulator import emulate
+
+pytest.importorskip("triton")
+
+BF16, INT8 = torch.bfloat16, torch.int8
+GPUS = [name for name, each in ARCHITECTURES.items() if each.is_gpu]
+# In mnemonics of any vendor. tcgen05 names only the family of its formats.
+FP8_NAMES, INT8_NAMES = r"fp8|bf8|f8f6f4|e4m3|e5m2", r"i8$|_iu8|\.s8"
+matrix = pytest.mark.matrix
+
+
+def product(hardware, m, dtype, shape=(4096, 4096), block="row", layout=None):
+    order = LAYOUTS[layout or hardware.layout]
+    problems = layer_problems(hardware, shape, m, dtype, block, order)
+    return next(each for each in problems if isinstance(each, LinearProblem))
+
+
+def plain_problems(hardware):
+    """Each plain kernel, and each of the ways in which the product treats its operands."""
+    fp8, foreign = (E4M3_FNUZ, E4M3) if hardware.fnuz else (E4M3, E4M3_FNUZ)
+    rows = QuantizeProblem(hardware, (64, 4096), BF16, FORMATS[fp8], (1, 4096))
+    whole = replace(rows, block=rows.shape)
+    yield from (rows, whole, ScaleProblem(rows), ScaleProblem(whole))
+    yield replace(rows, format=FORMATS[INT8], zero_point=True)
+    yield replace(rows, format=FORMATS[E5M2], stochastic=True)
+    yield from surrounding_problems(product(hardware, 64, fp8, block=(128, 128)))
+    yield product(hardware, 4096, fp8)
+    yield replace(product(hardware, 4096, INT8), zero_point=True, bias_dtype=BF16)
+    yield replace(
+        product(hardware, 16, fp8, (4096, 1024), (128, 128)), out_dtype=fp8, returns_amax=True
+    )
+    yield replace(product(hardware, 1, fp8), x_dtype=BF16, x_block=None)
+    yield product(hardware, 16, foreign, (512, 4096))
+
+
+def check_plain_kernel(build, hardware):
+    problem, binary = build.problems[0], build.program.compile(hardware)
+    resources, code = resources_of(binary), binary.asm.get("amdgcn") or binary.asm["ptx"]
+    assert resources.shared_bytes <= hardware.shared_memory, problem
+    if hardware.vendor == "amd":
+        assert re.search(rf"\.wavefront_size: +{hardware.lanes}\b", code)
+        assert not re.search(r"nvvm|griddepcontrol", binary.asm["llir"])
+    if hardware.fp8 is None:
+        assert not re.search(rf"^\s+\w[\w.:]*({FP8_NAMES})", code, re.MULTILINE), problem
+
+    problem = getattr(problem, "linear", problem)
+    if isinstance(problem, LinearProblem) and build.kernel != ADD_SPLITS:
+        assert resources.matrix_instructions, problem
+        native = {INT8: INT8_NAMES, hardware.fp8: FP8_NAMES}.get(problem.x_dtype, r"f16")
+        if hardware.vendor == "nvidia" and problem.m < 64 and native == FP8_NAMES:
+            native += "|f16"  # from sm_90 on, FP8 has only instructions of 64 rows
+        assert all(re.search(native, each) for each in resources.matrix_instructions), problem
+
+
+@matrix
+@pytest.mark.parametrize("arch", GPUS)
+def test_the_plain_triton_kernels_compile_and_fit(arch):
+    hardware = r8.capabilities(arch)
+    builds = default_builds(plain_problems(hardware), "gpu")
+    every_kernel = {ADD_SPLITS, *(each.name for each in BACKENDS["gpu"].kernels)}
+    assert {each.kernel for each in builds} == every_kernel
+    for build in builds:
+        check_plain_kernel(build, hardware)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a:sramecc+:xnack-", "gfx1151"])
+def test_a_gpu_without_fp8_is_given_no_fp8_instruction(arch):
+    hardware = r8.capabilities(arch)
+    builds = default_builds(layer_problems(hardware, (256, 256), 16, E4M3, "row", LAYOUTS["plain"]))
+    assert [each.kernel for each in builds] == ["gpu.linear", "gpu.quantize"]
+    for build in builds:
+        check_plain_kernel(build, hardware)
+
+
+def test_an_unknown_architecture_gets_the_plain_backend():
+    unknown = product(r8.capabilities("gfx960"), 4096, E4M3, layout="mfma16")
+    assert [each.kernel for each in default_builds([unknown])] == ["gpu.linear"]
+
+
+def test_fp8_is_the_devices_own_dialect():
+    for arch, dtype in [("gfx942:sramecc+:xnack-", E4M3_FNUZ), ("gfx950", E4M3), ("gfx90a", E4M3)]:
+        with emulate(arch), r8.use_backend("reference"):
+            assert r8.quantize(torch.ones(1, 1), "fp8").codes.dtype == dtype
+
+
+# Past 64, a configuration depends on M only through its count of tiles, which are 64 rows or more.
+EVERY_M = (*range(1, 65), *range(128, 4097, 64))
+
+
+def default_cdna_builds(arch, dtype, row_counts, block="row", layout=None):
+    hardware = r8.capabilities(arch)
+    dtype = hardware.fp8 if dtype == "fp8" else dtype
+    builds = default_builds(
+        product(hardware, m, dtype, shape, block, layout) for shape in SHAPES for m in row_counts
+    )
+    return [build for build in builds if build.kernel != ADD_SPLITS]
+
+
+@matrix
+@pytest.mark.parametrize("arch", CDNA)
+@pytest.mark.parametrize(
+    ("dtype", "block", "layout", "row_counts", "expected"),
+    [
+        ("fp8", "row", "mfma16", EVERY_M, r"_16x16x\d+_(fp8_fp8|f8f6f4)"),
+        (INT8, "row", "mfma16", EVERY_M, r"_16x16x\d+_i8"),
+        # Of the others, the tiles that need the most registers.
+        ("fp8", (128, 128), "mfma16", (64, 4096), r"_16x16x\d+_(fp8_fp8|f8f6f4)"),
+        ("fp8", "row", "mfma32", (64, 4096), r"_32x32x\d+_(fp8_fp8|f8f6f4)"),
+        (BF16, None, "mfma16", (64, 4096), r"_16x16x\d+_bf16"),
+    ],
+    ids=["fp8", "int8", "fp8 blocks", "fp8 mfma32", "bf16"],
+)
+def test_default_cdna_kernels_are_native_spill_nothing_and_fit(
+    arch, dtype, block, layout, row_counts, expected
+):
+    for build in default_cdna_builds(arch, dtype, row_counts, block, layout):
+        resources, config = build.compile(), build.config
+        assert build.kernel.startswith("cdna.")
+        (mnemonic,) = resources.matrix_instructions
+        assert re.search(expected, mnemonic), config
+        assert resources.spilled_bytes == 0, config
+        assert resources.shared_bytes <= r8.capabilities(arch).shared_memory, config
+        # LDS has room for x's two buffers or for the waves' sums, and so for no weights.
+        is_large = build.kernel.endswith("large_m")
+        held = 2 * 128 if is_large else config.waves * config.tile_n * 4
+        assert resources.shared_bytes <= config.tile_m * held, config
+
+
+@pytest.mark.parametrize("arch", CDNA)
+def test_a_few_rows_occupy_every_compute_unit(arch):
+    for build in default_cdna_builds(arch, "fp8", range(1, 65)):
+        for problem in build.problems:
+            assert build.config.programs(problem) >= {"gfx942": 304, "gfx950": 256}[arch]
+
+
+@pytest.mark.parametrize("arch", CDNA)
+def test_a_new_m_seldom_compiles_anything(arch):
+    hardware = r8.capabilities(arch)
+    assert len(default_builds(product(hardware, m, INT8) for m in EVERY_M)) <= 10
+
+
+def test_the_docs_list_every_architecture():
+    page = (Path(__file__).parents[2] / "docs" / "hardware.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)`.*\| (Run|Emulated|Compiled) \|$", page, re.MULTILINE))
+    assert rows == {
+        name: "Run" if each.has_been_run else "Emulated" if name in CDNA else "Compiled"
+        for name, each in ARCHITECTURES.items()
+    }

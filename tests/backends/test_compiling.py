@@ -1,0 +1,167 @@
+"""Every GPU kernel compiles to the instructions it should, on a machine with no GPU too."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import riffle8 as r8
+from riffle8.backends import BACKENDS
+from riffle8.formats import FORMATS
+from riffle8.layouts import HOPPER
+from riffle8.problem import (
+    CombineProblem,
+    DequantizeProblem,
+    GroupedLinearProblem,
+    Heads,
+    LinearProblem,
+    NormQuantizeProblem,
+    QuantizeLinearProblem,
+    QuantizeProblem,
+    RotaryProblem,
+    RouteProblem,
+    ScaleProblem,
+    ScatterQuantizeProblem,
+    SiluQuantizeProblem,
+    SortProblem,
+)
+from tests.support import E4M3, E4M3_FNUZ, E5M2
+
+pytest.importorskip("triton")
+
+H100, BF16, INT8 = r8.capabilities("sm_90"), torch.bfloat16, torch.int8
+KERNELS = {kernel.name: kernel for name in ("gpu", "hopper") for kernel in BACKENDS[name].kernels}
+
+
+def product(m, dtype=E4M3, n=4096, k=4096, **changes):
+    return replace(
+        LinearProblem(H100, m, n, k, dtype, (1, k), dtype, (1, k), HOPPER, BF16), **changes
+    )
+
+
+def rows(m, dtype=E4M3, k=4096, **changes):
+    return replace(QuantizeProblem(H100, (m, k), BF16, FORMATS[dtype], (1, k)), **changes)
+
+
+def fused(m, dtype=E4M3, k=4096):
+    return QuantizeLinearProblem(rows(m, dtype, k), product(m, dtype, k=k))
+
+
+FP8_WGMMA, INT8_WGMMA = r"wgmma\S+f32\.e4m3\.e4m3", r"wgmma\S+s32\.s8\.s8"
+BLOCKS = {"x_block": (1, 128), "w_block": (128, 128)}
+WEIGHT_ONLY = {"x_dtype": BF16, "x_block": None}
+WIDE_LOAD = r"ld\.global\.v4"
+FP8_OUTPUT = r"cvt\.rn\.satfinite\.e4m3x2\.f32"
+HEADS = Heads(32, 8, 128, 4096, 5120, 6144)
+CASES = [
+    ("gpu.quantize", rows(64), FP8_OUTPUT),
+    ("gpu.quantize", rows(64, INT8, 34816, amax_limit=True, masks_rows=True), r"max\.NaN"),
+    ("gpu.quantize", rows(64, E4M3_FNUZ, block=(1, 128), scaling="given"), r"ld\.global\.v4"),
+    ("gpu.quantize", rows(64, INT8, zero_point=True), r"min\.NaN"),
+    ("gpu.quantize", rows(64, E5M2, stochastic=True), r"cvt\.rn\.satfinite\.e5m2x2"),
+    ("gpu.quantize_blocks", rows(4096, block=(128, 128)), WIDE_LOAD),
+    ("gpu.quantize_blocks", rows(4096, block=(4096, 1)), r"(atom|red)\S+max"),
+    ("gpu.compute_scale", ScaleProblem(rows(64)), WIDE_LOAD),
+    ("gpu.compute_scale_blocks", ScaleProblem(rows(64, block=(64, 4096))), r"(atom|red)\S+max"),
+    (
+        "gpu.dequantize",
+        DequantizeProblem(H100, (64, 4096), FORMATS[E4M3], (1, 4096), BF16),
+        WIDE_LOAD,
+    ),
+    ("gpu.add_rmsnorm_quantize", NormQuantizeProblem(rows(8192), BF16, BF16, True), WIDE_LOAD),
+    ("gpu.silu_mul_quantize", SiluQuantizeProblem(rows(1, k=14336), 28672), WIDE_LOAD),
+    ("gpu.rotary", RotaryProblem(H100, 1, 1, HEADS, BF16, 128, 1, 256, True, True), WIDE_LOAD),
+    ("gpu.linear", product(4096), FP8_WGMMA),
+    ("gpu.linear", product(4096, INT8, zero_point=True), INT8_WGMMA),
+    ("gpu.linear", product(64, **BLOCKS), FP8_WGMMA),
+    ("gpu.linear", product(1, **WEIGHT_ONLY), r"mma\S+bf16"),
+    ("gpu.linear", product(4096, **WEIGHT_ONLY), r"wgmma\S+m64n256k16\S+bf16"),
+    ("gpu.linear", product(16, E4M3_FNUZ, k=200), r"mma\S+f16"),
+    ("hopper.quantize_linear_small_m", fused(1), FP8_WGMMA),
+    ("hopper.quantize_linear_small_m", fused(1, INT8, 14336), INT8_WGMMA),
+    ("hopper.quantize_linear_small_m", fused(4), FP8_WGMMA),
+    ("hopper.linear_small_m", product(1), FP8_WGMMA),
+    ("hopper.linear_small_m", product(16, INT8, 6144, 200, bias_dtype=BF16), INT8_WGMMA),
+    ("hopper.linear_small_m", product(16, n=28672, x_dtype=E5M2), r"wgmma\S+e5m2"),
+    ("hopper.linear_large_m", product(4096, bias_dtype=BF16), FP8_WGMMA),
+    ("hopper.linear_large_m", product(4096, INT8, n=4100), INT8_WGMMA),
+    ("hopper.linear_large_m", product(128, out_dtype=torch.float32, fast_accum=True), FP8_WGMMA),
+    ("hopper.linear_large_m", product(4096, **BLOCKS), FP8_WGMMA),
+    ("hopper.linear_large_m", product(701, n=9001, k=1160, **BLOCKS), FP8_WGMMA),
+    ("hopper.linear_large_m", product(16, k=10944, **BLOCKS), FP8_WGMMA),
+    ("hopper.linear_large_m", product(256, INT8, n=128, k=16384, zero_point=True), INT8_WGMMA),
+    ("hopper.linear_large_m", product(4096, out_dtype=E4M3, returns_amax=True), FP8_OUTPUT),
+    ("hopper.linear_weight_only", product(16, **WEIGHT_ONLY), r"mma\S+bf16"),
+    ("hopper.grouped_linear", GroupedLinearProblem(product(128, n=1536, k=2048), 128), FP8_WGMMA),
+    ("hopper.grouped_linear", GroupedLinearProblem(product(8192), 8), FP8_WGMMA),
+    ("gpu.route", RouteProblem(H100, 1, 128, 8, True, BF16, BF16), r"ex2"),
+    ("gpu.grouped_linear", GroupedLinearProblem(product(32768, n=1536, k=2048), 128), FP8_WGMMA),
+    ("gpu.sort_choices", SortProblem(H100, 8, 128, torch.int64), r"shfl"),
+    ("gpu.scatter_quantize", ScatterQuantizeProblem(rows(1, k=2048), 8), WIDE_LOAD),
+    ("gpu.combine", CombineProblem(H100, 1, 8, 2048, BF16, BF16), WIDE_LOAD),
+    ("gpu.linear_split_k", product(16, INT8, n=512, zero_point=True, **BLOCKS), r"mma\S+s8"),
+]
+
+
+def test_the_cases_cover_every_kernel():
+    assert {name for name, _, _ in CASES} == set(KERNELS)
+
+
+@pytest.mark.parametrize(("name", "problem", "instruction"), CASES, ids=[case[0] for case in CASES])
+def test_it_compiles_for_sm_90_and_fits(name, problem, instruction, tmp_path):
+    from triton import knobs
+
+    kernel = KERNELS[name]
+    assert kernel.declines(problem) is None
+    config = kernel.default_config(problem)
+    assert config in kernel.configs(problem)
+    binary = kernel.program(problem, config).compile(H100)
+    assert re.search(instruction, binary.asm["ptx"])
+    assert binary.metadata.shared <= H100.shared_memory
+
+    (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    assert "STACK:0 " in subprocess.check_output(command, text=True), "registers spill"
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "gfx90a", "gfx942"])
+def test_plain_triton_compiles_for_other_gpus(arch):
+    hardware = r8.capabilities(arch)
+    dtype = hardware.fp8 or E4M3
+    for name, problem in [("gpu.quantize", rows(64, dtype)), ("gpu.linear", product(64, dtype))]:
+        kernel, problem = KERNELS[name], replace(problem, hardware=hardware)
+        binary = kernel.program(problem, kernel.default_config(problem)).compile(hardware)
+        assert binary.metadata.shared <= hardware.shared_memory
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "row_counts", "most"),
+    [
+        ("gpu.quantize", rows, range(1, 5000), 2),
+        ("gpu.linear", product, range(1, 5000), 4),
+        ("hopper.linear_small_m", product, range(1, 17), 2),
+        ("hopper.linear_large_m", product, range(17, 5000), 9),
+    ],
+)
+def test_a_new_m_compiles_nothing_within_its_range(name, make, row_counts, most):
+    kernel, problems = KERNELS[name], map(make, row_counts)
+    assert len({kernel.program(each, kernel.default_config(each)) for each in problems}) <= most
+
+
+def test_the_disk_cache_key_does_not_depend_on_which_kernel_came_first():
+    program = (
+        "import sys; from riffle8.backends.gpu import linear, program, quantize;"
+        "functions = [linear._linear_kernel, quantize._quantize_kernel][:: int(sys.argv[1])];"
+        "programs = {program.Program(each, (), None, 4) for each in functions};"
+        "print(sorted(each.function.cache_key for each in programs))"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    forward, backward = (
+        subprocess.check_output([sys.executable, "-c", program, order], env=environment)
+        for order in ("1", "-1")
+    )
+    assert forward == backward

@@ -1,0 +1,62 @@
+"""Every operator passes torch's own checks, on the arguments that real calls give it."""
+
+import copy
+import types
+
+import pytest
+import torch
+
+import riffle8 as r8
+from riffle8.compat.torch_internals import TorchDispatchMode
+from riffle8.ops import ranks
+from riffle8.ops.experts import scatter_quantize, sort_choices
+from riffle8.ops.target import Target
+from tests.support import packed_weight, tiny_model
+
+
+class FirstCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "riffle8" and func.name() not in self.arguments:
+            detached = [each.detach() if torch.is_tensor(each) else each for each in args]
+            self.arguments[func.name()] = func, copy.deepcopy(detached)
+        return func(*args, **(kwargs or {}))
+
+
+def call_every_operator(device, alone):
+    x, tokens = torch.randn(5, 64, device=device), torch.ones(2, 3, device=device).long()
+    r8.compute_scale(x, "int8")
+    experts = r8.preshuffle(r8.quantize(torch.randn(2, 16, 64, device=device), "int8"))
+    offsets = torch.tensor([2, 5], device=device)
+    r8.grouped_linear(x.clone().requires_grad_(), experts, offsets).sum().backward()
+    r8.linear(x, packed_weight(16, 64, device, "int8"), x[0, :16])
+    target = Target(torch.int8, "row", "computed", None, None)
+    scatter_quantize(x[:2], sort_choices(tokens, 2)[0], target)
+    alone.join(alone.sum(x), 64)
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """One rank, whose exchanges change nothing."""
+    monkeypatch.setattr(ranks.dist, "all_reduce", lambda own, group: None)
+    monkeypatch.setattr(ranks.dist, "all_gather", lambda parts, own, group: parts[0].copy_(own))
+    return ranks.Ranks(types.SimpleNamespace(rank=lambda: 0, size=lambda: 1), None)
+
+
+def test_every_operator_passes_opcheck(device, alone):
+    models = [r8.quantize_model(tiny_model(each).to(device), "int8") for each in ("qwen3_moe",)]
+    with FirstCalls() as calls:
+        call_every_operator(device, alone)
+        with torch.no_grad():
+            for model in models:
+                model.generate(torch.ones(2, 3, device=device).long(), max_new_tokens=2)
+
+    defined = {f"riffle8::{name}" for name in torch.ops.riffle8 if name != "name"}
+    assert calls.arguments.keys() == defined
+    for name, (operator, arguments) in calls.arguments.items():
+        if name in ("riffle8::linear", "riffle8::grouped_linear"):
+            arguments[0].requires_grad_()
+        torch.library.opcheck(operator, arguments)

@@ -1,0 +1,145 @@
+"""Loads, stores and atomics. Data moves at once, but a register is unusable until waited for."""
+
+import numpy as np
+
+from tests.support.amd_emulator.errors import require
+from tests.support.amd_emulator.instructions.registry import models
+from tests.support.amd_emulator.instructions.sources import TYPES, source
+from tests.support.amd_emulator.operands import Register
+from tests.support.amd_emulator.waves import LANES
+
+_DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
+_LOADS = {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2, **_DWORDS}
+_STORES = {"byte": 1, "byte_d16_hi": 1, "short": 2, "short_d16_hi": 2, **_DWORDS}
+_LDS_DWORDS = {"b32": 4, "b64": 8, "b96": 12, "b128": 16}
+_LDS_READS = {"u8": 1, "i8": 1, "u16": 2, "i16": 2, **_LDS_DWORDS}
+_LDS_WRITES = {"b8": 1, "b8_d16_hi": 1, "b16": 2, "b16_d16_hi": 2, **_LDS_DWORDS}
+_SIGNED = ("sbyte", "sshort", "i8", "i16")
+_CACHE_HINTS = ("sc0", "sc1", "nt")
+_RAW_BUFFER = 0x27000  # the descriptor's last dword: 32-bit elements, and no swizzle
+
+
+def _form(inst):
+    return inst.opcode.split("_", 2)[2]
+
+
+def _receive(waves, inst, result, lanes, data, queue):
+    """Active lanes outside `lanes` get zero."""
+    if data.shape[1] < 4:
+        data = data.view(f"{'i' if _form(inst) in _SIGNED else 'u'}{data.shape[1]}").astype("i4")
+    data = data.view(np.uint32)
+    require(data.shape[1] == result.count, f"{data.shape[1]} dwords for {result}")
+    words = np.zeros((len(waves), LANES, result.count), np.uint32)
+    words[lanes] = data
+    waves.write(result, words.transpose(2, 0, 1), queue=queue)
+
+
+def _outgoing(waves, inst, register, lanes, width):
+    words = waves.read(register, -(-width // 4)).transpose(1, 2, 0)[lanes]
+    first = 2 if inst.opcode.endswith("d16_hi") else 0
+    return np.ascontiguousarray(words).view(np.uint8)[:, first : first + width]
+
+
+def _transfer(waves, inst, data, addresses, lanes):
+    if "_load_" in inst.opcode:
+        loaded = waves.memory.load(addresses[lanes], _LOADS[_form(inst)])
+        _receive(waves, inst, data, lanes, loaded, "vmem")
+    else:
+        stored = _outgoing(waves, inst, data, lanes, _STORES[_form(inst)])
+        waves.memory.store(addresses[lanes], stored)
+        waves.issue("vmem")
+
+
+def _lane_offsets(waves, inst, operand):
+    offsets = source(waves, 0 if operand == "off" else operand, TYPES["u32"])
+    return offsets.astype(np.int64) + inst.modifiers.get("offset", 0)
+
+
+@models(
+    *(f"buffer_load_{form}" for form in _LOADS),
+    *(f"buffer_store_{form}" for form in _STORES),
+    modifiers=("offen", "offset", *_CACHE_HINTS),
+)
+def _buffer(waves, inst, data, lane_offset, descriptor, scalar_offset):
+    """An offset past the descriptor's size reads zero and writes nothing: that is Triton's mask.
+
+    That size is 2 GiB whatever the tensor's, so it protects nothing: a stray access faults here.
+    """
+    low, high, size, flags = (waves.read_scalar(descriptor.dword(i))[:, None] for i in range(4))
+    require((high >> 16 == 0).all() and (flags == _RAW_BUFFER).all(), "this kind of buffer")
+    require(("offen" in inst.modifiers) == (lane_offset != "off"), "this addressing")
+    offsets = _lane_offsets(waves, inst, lane_offset)
+    require(not (waves.active & (offsets >> 32 != 0)).any(), "an offset that wraps")
+    lanes = waves.active & (offsets < size)
+    offsets += waves.read_scalar(scalar_offset)[:, None]
+    require(not (lanes & (offsets + 4 * data.count > size)).any(), "an access across the limit")
+    _transfer(waves, inst, data, (high << 32 | low) + offsets, lanes)
+
+
+def _global_addresses(waves, inst, address, base):
+    if base == "off":
+        return source(waves, address, TYPES["i64"]) + inst.modifiers.get("offset", 0)
+    return waves.read_scalar(base, 2)[:, None] + _lane_offsets(waves, inst, address)
+
+
+@models(*(f"global_load_{form}" for form in _LOADS), modifiers=("offset", *_CACHE_HINTS))
+def _global_load(waves, inst, result, address, base):
+    _transfer(waves, inst, result, _global_addresses(waves, inst, address, base), waves.active)
+
+
+@models(*(f"global_store_{form}" for form in _STORES), modifiers=("offset", *_CACHE_HINTS))
+def _global_store(waves, inst, address, data, base):
+    _transfer(waves, inst, data, _global_addresses(waves, inst, address, base), waves.active)
+
+
+@models("global_atomic_smax", modifiers=("offset",))  # sc0 would ask for the old value
+def _atomic_maximum(waves, inst, address, data, base):
+    addresses = _global_addresses(waves, inst, address, base)[waves.active]
+    waves.memory.update(addresses, source(waves, data, TYPES["i32"])[waves.active], np.maximum)
+    waves.issue("vmem")
+
+
+@models(
+    "s_load_dword", *(f"s_load_dwordx{count}" for count in (2, 4, 8, 16)), modifiers=("offset",)
+)
+def _scalar_load(waves, inst, result, base, offset):
+    offset = waves.read_scalar(offset, signed=not isinstance(offset, Register))
+    addresses = waves.read_scalar(base, 2) + offset + inst.modifiers.get("offset", 0)
+    words = waves.memory.load(addresses, 4 * result.count).view(np.uint32)
+    for index in range(result.count):
+        waves.write_scalar(result.dword(index), words[:, index])
+    waves.issue("smem", result)
+
+
+def _lds_places(waves, inst, address, width):
+    """Each active lane's wave, and its address in each of one or two accesses."""
+    offsets = [inst.modifiers.get("offset", 0)]
+    if "2" in inst.opcode.split("_")[1]:
+        stride = width * (64 if "st64" in inst.opcode else 1)
+        offsets = [stride * inst.modifiers.get(name, 0) for name in ("offset0", "offset1")]
+    start = source(waves, address, TYPES["u32"])[waves.active]
+    owners = waves.index[waves.active.nonzero()[0]]
+    return owners, [(start + offset).astype(np.int64) for offset in offsets]
+
+
+def _in_pairs(verb):
+    return (f"ds_{verb}2{stride}_{form}" for stride in ("", "st64") for form in ("b32", "b64"))
+
+
+@models(*(f"ds_read_{form}" for form in _LDS_READS), modifiers=("offset",))
+@models(*_in_pairs("read"), modifiers=("offset0", "offset1"))
+def _lds_read(waves, inst, result, address):
+    width = _LDS_READS[_form(inst)]
+    owners, places = _lds_places(waves, inst, address, width)
+    data = np.hstack([waves.lds.load(owners, addresses, width) for addresses in places])
+    _receive(waves, inst, result, waves.active, data, "lds")
+
+
+@models(*(f"ds_write_{form}" for form in _LDS_WRITES), modifiers=("offset",))
+@models(*_in_pairs("write"), modifiers=("offset0", "offset1"))
+def _lds_write(waves, inst, address, *registers):
+    width = _LDS_WRITES[_form(inst)]
+    owners, places = _lds_places(waves, inst, address, width)
+    for addresses, register in zip(places, registers, strict=True):
+        waves.lds.store(owners, addresses, _outgoing(waves, inst, register, waves.active, width))
+    waves.issue("lds")

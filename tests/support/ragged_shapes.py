@@ -1,0 +1,126 @@
+"""Every native kernel on sizes that fill no vector, tile or panel, against the reference.
+
+`test_cpu_core.py` runs this in a process of its own, on a library built with sanitizers.
+"""
+
+import itertools
+import random
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+import riffle8 as r8
+from riffle8.backends.cpu.core import Core
+from riffle8.backends.cpu.recording import Recording, noting_calls
+from riffle8.ops.rotary import rotary
+from riffle8.problem import Heads
+from tests.support import E4M3, E5M2, core_builds, relative_error, use_core
+
+FLOATS = (torch.bfloat16, torch.float32, torch.float16)
+SIZES = [(1, 1, 1), (1, 33, 67), (2, 7, 130), (3, 65, 19), (4, 31, 261), (7, 40, 70), (29, 45, 133)]
+SIZES += [(m, 17, 9) for m in (5, 6, 8, 9, 10, 11, 12)] + [(205, 35, 21)]
+WEIGHTS = [
+    ("int8", "row", r8.InputRule()),
+    ("int8", "row", r8.InputRule((1, 64))),
+    ("int8", (5, 12), r8.InputRule()),
+    ("int8", "tensor", r8.InputRule(symmetric=False)),
+    ("int8", "row", r8.InputRule(scale=0.03, zero_point=7)),
+    ("int8", (3, 20), None),
+    (E4M3, "row", r8.InputRule()),
+    (E4M3, (128, 128), r8.InputRule(amax_limit=2.0)),
+    (E5M2, "row", None),
+]
+
+
+def calls():
+    """Functions of no arguments, each with the relative error that its results may have."""
+    for (m, n, k), (format, block, rule) in itertools.product(SIZES, WEIGHTS):
+        dtype = random.choice(FLOATS)
+        x, bias = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype)
+        w = r8.preshuffle(r8.quantize(torch.randn(n, k), format, block), "cpu").with_inputs(rule)
+        out_dtype = (torch.float32, dtype)[m % 2]
+        bound = max(torch.finfo(out_dtype).eps, 1e-5)
+        yield lambda x=x, w=w, b=bias, to=out_dtype: [r8.linear(x, w, b, out_dtype=to)], bound
+
+    for (m, n, k), dtype in itertools.product(SIZES[:8], (torch.bfloat16, torch.float16)):
+        x, bias = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype)
+        w = r8.preshuffle(torch.randn(n, k).to(dtype))
+        yield lambda x=x, w=w, b=bias: [r8.linear(x, w, b, out_dtype=torch.float32)], 1e-5
+
+    for (m, _, k), block in itertools.product(SIZES[:7], ("row", (1, 64), (1, 5))):
+        dtype, format = random.choice(FLOATS), ("int8", E4M3)[m % 2]
+        x, y, gain = (torch.randn(shape).to(dtype) for shape in ((m, k), (m, k), k))
+
+        def quantizers(x=x, y=y, gain=gain, target=(format, block)):
+            normed, total = r8.add_rmsnorm_quantize(x, y, gain, 1e-6, *target, smooth=gain)
+            quantized = (r8.quantize(x, *target), normed, r8.silu_mul_quantize(x, y, *target))
+            return [total, *(each.dequantize() for each in quantized)]
+
+        yield quantizers, 1e-3
+
+    for (size, turned), dtype in zip(((6, 2), (20, 6), (70, 70)), FLOATS, strict=True):
+        heads = Heads(3, 1, size, 3 * size, 4 * size, 5 * size, 1e-6)
+        shapes = (2, 3, 5 * size), (2, 3, turned), (2, 3, turned), size, size
+        operands = [torch.randn(shape).to(dtype) for shape in shapes]
+
+        def rotate(heads=heads, operands=operands):
+            x, cos, sin, *norms = operands
+            cache = [x.new_zeros(2, 1, 5, heads.head_size) for _ in range(2)]
+            return [rotary(x, heads, (cos, sin), tuple(norms), *cache, torch.tensor(2)), *cache]
+
+        yield rotate, max(torch.finfo(dtype).eps, 1e-5)
+
+
+@dataclass(frozen=True)
+class CountingCore(Core):
+    """A core that notes which of its kernels have run."""
+
+    ran: set = field(default_factory=set, compare=False)
+
+    def function(self, name, *types):
+        run = super().function(name, *types)
+
+        def counted(*arguments):
+            self.ran.add(name)
+            return run(*arguments)
+
+        return counted
+
+
+def check_recording():
+    """A product takes addresses, and a norm takes floats as well."""
+    x, gain = torch.randn(3, 67), torch.randn(67)
+    w = r8.preshuffle(r8.quantize(torch.randn(33, 67), "int8"), "cpu")
+
+    def run():
+        normed, _ = r8.add_rmsnorm_quantize(x, None, gain, 0.5, "int8", weight_offset=1.0)
+        return normed, r8.linear(x, w)
+
+    with noting_calls() as calls:
+        normed, y = run()
+    x.normal_()
+    Recording(calls)()
+    assert torch.equal(normed.codes, run()[0].codes)
+    assert torch.equal(y, run()[1])
+
+
+def main(folder):
+    random.seed(0)
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    with r8.use_backend("reference"):
+        cases = [(call, call(), bound) for call, bound in calls()]
+    for core in core_builds.load(folder):
+        counting = CountingCore(core.library, core.isa)
+        with use_core(counting):
+            for number, (call, results, bound) in enumerate(cases):
+                for actual, expected in zip(call(), results, strict=True):
+                    assert relative_error(actual, expected) <= bound, (core.isa, number)
+            check_recording()
+        print(core.isa, *sorted(counting.ran))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
