@@ -1,7 +1,9 @@
 import contextlib
+import functools
 import importlib
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import riffle8 as r8
 from riffle8.backends.cpu import core
 from riffle8.cli import main
+from riffle8.runtime import capture, cpu_graph
 from tests.support import CDNA, DEVICES, TARGETS, Target, core_builds, installed_cores, use_core
 from tests.support.amd_emulator import emulate
 
@@ -158,3 +161,23 @@ def amd(request):
 @pytest.fixture(params=[_marked(each, each, each) for each in DEVICES])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Counts captures and replays, on a GPU and on a CPU."""
+    counts = SimpleNamespace(captured=0, replayed=0)
+
+    def counting(real, step, device):
+        replay = real(step, device)
+        counts.captured += 1
+
+        def counted():
+            counts.replayed += 1
+            return replay()
+
+        return counted
+
+    for module in (capture, cpu_graph):
+        monkeypatch.setattr(module, "capture", functools.partial(counting, module.capture))
+    return counts

@@ -12,7 +12,8 @@ from riffle8.hardware import Capabilities
 from riffle8.layouts import Layout
 
 # "computed" from the data, "given" to `quantize`, or the "static" scale of an InputRule.
-Scaling = Literal["computed", "given", "static"]
+# With "none", a fused operation leaves its result in floats, and the format plays no part.
+Scaling = Literal["computed", "given", "static", "none"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class QuantizeProblem:
         return min(self.block[-1], self.columns)
 
     @property
+    def out_dtype(self) -> torch.dtype:
+        return self.dtype if self.scaling == "none" else self.format.dtype
+
+    @property
     def bounds(self) -> tuple[float, float]:
         """The lowest and the highest code."""
         if not self.format.is_float and (self.scaling == "static" or self.zero_point):
@@ -55,6 +60,8 @@ class QuantizeProblem:
         return -highest, highest
 
     def __str__(self) -> str:
+        if self.scaling == "none":
+            return f"keep {dtype_name(self.dtype)} {list(self.shape)}"
         return (
             f"quantize {dtype_name(self.dtype)} {list(self.shape)} to {self.format.name}, "
             f"{self.scaling} scales for blocks of {self.block}"
@@ -215,12 +222,13 @@ class NormQuantizeProblem(_QuantizeVariant):
 
 @dataclass(frozen=True)
 class SiluQuantizeProblem(_QuantizeVariant):
-    """Quantizing `silu(gate) * up`."""
+    """Quantizing `activation(gate) * up`."""
 
     row_stride: int  # of gate and of up, in elements: they may be parts of one wider matrix
+    activation: str = "silu"  # or "gelu", or its approximation "gelu_tanh"
 
     def __str__(self) -> str:
-        return f"silu, multiply and {self.quantize}"
+        return f"{self.activation}, multiply and {self.quantize}"
 
 
 @dataclass(frozen=True)
@@ -250,25 +258,98 @@ class Heads:
     # If each query and key head is normalized before it is rotated:
     norm_eps: float = 0.0
     norm_weight_offset: float = 0.0
+    normalizes_values: bool = False  # with the same eps, and no weight
+    pairs_neighbours: bool = False  # else element i turns with element i + rotary_size / 2
+    gated: bool = False  # after each query comes a gate, whose sigmoid multiplies the head's result
+
+    @property
+    def query_stride(self) -> int:
+        return self.head_size * (2 if self.gated else 1)
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_size
+
+    @property
+    def group(self) -> int:
+        return self.query_heads // self.key_heads
 
 
 @dataclass(frozen=True)
 class RotaryProblem:
-    """Rotary embedding of queries and keys, with keys and values written into a cache."""
+    """Queries, keys and values out of a merged projection, with norms and rotary embedding."""
 
     hardware: Capabilities
     batch: int
     tokens: int
     heads: Heads
-    dtype: torch.dtype  # of every float operand
-    rotary_size: int  # the leading elements of a head that rotate; element i pairs with i + half
+    dtype: torch.dtype
+    rotary_size: int  # the leading elements of a head that turn; 0 if there are no angles
+    angle_dtype: torch.dtype
     angle_batch: int  # 1 if all sequences share their angles
-    capacity: int  # of the cache, in tokens
-    has_position: bool
+    angle_width: int
     has_norms: bool
 
     def __str__(self) -> str:
         return f"rotate {self.batch} x {self.tokens} tokens of {self.heads}"
+
+
+@dataclass(frozen=True)
+class AttendProblem:
+    """One new token for each sequence, added to a paged cache and attending to it."""
+
+    rotary: RotaryProblem
+    sinks_dtype: torch.dtype | None
+    scale: float
+    softcap: float | None = None
+    window: int | None = None
+    has_query_scale: bool = False
+    has_starts: bool = False
+    has_mask: bool = False
+
+    @property
+    def hardware(self) -> Capabilities:
+        return self.rotary.hardware
+
+    def __str__(self) -> str:
+        return f"{self.rotary}, and attend"
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """Where a gated delta net's inputs lie in the output of its merged projection.
+
+    Key head h has its q, k, v, z, b and a at `start + h * stride`. The last four hold one after
+    another those of its `group` value heads.
+    """
+
+    key_heads: int
+    group: int
+    key_size: int
+    value_size: int
+    starts: tuple[int, ...]
+    strides: tuple[int, ...]
+    width: int  # of a whole row
+    norm_eps: float
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, then all keys, then all values."""
+        return self.key_heads * (2 * self.key_size + self.group * self.value_size)
+
+
+@dataclass(frozen=True)
+class DeltaProblem:
+    """One new token for each sequence, through a gated delta net."""
+
+    hardware: Capabilities
+    batch: int
+    heads: DeltaHeads
+    taps: int
+    dtypes: tuple[torch.dtype, ...]  # of the DeltaOperands
+
+    def __str__(self) -> str:
+        return f"step {self.batch} sequences through {self.heads}"
 
 
 @dataclass(frozen=True)
@@ -335,6 +416,8 @@ Problem = (
     | QuantizeLinearProblem
     | GroupedLinearProblem
     | RotaryProblem
+    | AttendProblem
+    | DeltaProblem
     | RouteProblem
     | SortProblem
     | ScatterQuantizeProblem

@@ -1,5 +1,9 @@
 """Telling eager calls from traced ones, without importing torch's compiler."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 import torch
 
 from riffle8.compat.torch_internals import count_dispatch_modes
@@ -9,6 +13,19 @@ _REAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 class NotCapturableError(RuntimeError):
     """A step does something that a captured graph would not repeat."""
+
+
+is_rehearsal: ContextVar[bool] = ContextVar("riffle8_is_rehearsal", default=False)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Around a step whose results no one reads. Other ranks may not run it, so none is awaited."""
+    token = is_rehearsal.set(True)
+    try:
+        yield
+    finally:
+        is_rehearsal.reset(token)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -14,7 +14,10 @@ from riffle8.backends import BACKENDS
 from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import (
+    AttendProblem,
     CombineProblem,
+    DeltaHeads,
+    DeltaProblem,
     DequantizeProblem,
     GroupedLinearProblem,
     Heads,
@@ -51,12 +54,27 @@ def fused(m, dtype=E4M3, k=4096):
     return QuantizeLinearProblem(rows(m, dtype, k), product(m, dtype, k=k))
 
 
+def turning(heads, batch=1, tokens=1):
+    size, has_norms = heads.head_size, heads.norm_eps > 0
+    return RotaryProblem(H100, batch, tokens, heads, BF16, size, BF16, 1, size, has_norms)
+
+
+def attending(heads, batch=1, sinks_dtype=None, **options):
+    options |= {"has_starts": True, "has_mask": True}
+    return AttendProblem(turning(heads, batch), sinks_dtype, 0.1, **options)
+
+
 FP8_WGMMA, INT8_WGMMA = r"wgmma\S+f32\.e4m3\.e4m3", r"wgmma\S+s32\.s8\.s8"
 BLOCKS = {"x_block": (1, 128), "w_block": (128, 128)}
 WEIGHT_ONLY = {"x_dtype": BF16, "x_block": None}
 WIDE_LOAD = r"ld\.global\.v4"
 FP8_OUTPUT = r"cvt\.rn\.satfinite\.e4m3x2\.f32"
 HEADS = Heads(32, 8, 128, 4096, 5120, 6144)
+WIDE_HEADS = Heads(16, 4, 256, 8192, 9216, 10240, 1e-6, gated=True)
+NARROW_HEADS = Heads(64, 8, 64, 4096, 4608, 5120)
+DELTA_HEADS = DeltaHeads(
+    16, 2, 128, 128, (0, 2048, 4096, 8192, 12288, 12416), (128, 128, 256, 256, 2, 2), 12448, 1e-6
+)
 CASES = [
     ("gpu.quantize", rows(64), FP8_OUTPUT),
     ("gpu.quantize", rows(64, INT8, 34816, amax_limit=True, masks_rows=True), r"max\.NaN"),
@@ -74,7 +92,27 @@ CASES = [
     ),
     ("gpu.add_rmsnorm_quantize", NormQuantizeProblem(rows(8192), BF16, BF16, True), WIDE_LOAD),
     ("gpu.silu_mul_quantize", SiluQuantizeProblem(rows(1, k=14336), 28672), WIDE_LOAD),
-    ("gpu.rotary", RotaryProblem(H100, 1, 1, HEADS, BF16, 128, 1, 256, True, True), WIDE_LOAD),
+    ("gpu.silu_mul_quantize", SiluQuantizeProblem(rows(1, k=10240), 20480, "gelu_tanh"), WIDE_LOAD),
+    (
+        "gpu.add_rmsnorm_quantize",
+        NormQuantizeProblem(rows(1, scaling="none"), BF16, None, True),
+        WIDE_LOAD,
+    ),
+    ("gpu.rotary", turning(HEADS, tokens=100), WIDE_LOAD),
+    *(
+        ("gpu.attend", problem, r"(?s)cp\.async.+mma\S+bf16")
+        for batch in (1, 128)
+        for problem in (
+            attending(HEADS, batch),
+            attending(WIDE_HEADS, batch, softcap=50.0),
+            attending(NARROW_HEADS, batch, BF16, window=128),
+        )
+    ),
+    (
+        "gpu.gated_delta",
+        DeltaProblem(H100, 1, DELTA_HEADS, 4, (*[BF16] * 6, torch.float32)),
+        WIDE_LOAD,
+    ),
     ("gpu.linear", product(4096), FP8_WGMMA),
     ("gpu.linear", product(4096, INT8, zero_point=True), INT8_WGMMA),
     ("gpu.linear", product(64, **BLOCKS), FP8_WGMMA),

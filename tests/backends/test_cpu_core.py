@@ -23,9 +23,7 @@ from riffle8.formats import FORMATS
 from riffle8.ops import add_rmsnorm_quantize as norm_ops
 from riffle8.ops import linear as linear_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
-from riffle8.ops.rotary import rotary
 from riffle8.ops.target import Target
-from riffle8.problem import Heads
 from riffle8.tensor import oriented
 from tests.support import (
     E4M3,
@@ -40,6 +38,7 @@ from tests.support import (
     same_bits,
     use_core,
 )
+from tests.support.decoding_ops import AttendCase, Attending
 
 ROOT = Path(__file__).parents[2]
 F32, CPU = torch.float32, torch.device("cpu")
@@ -182,13 +181,12 @@ def test_a_wrong_buffer_never_reaches_the_core(name, spoil):
 
 
 @needs_core
-@pytest.mark.parametrize("position", [-1, 4])
+@pytest.mark.parametrize("position", [-1, 256])
 def test_a_position_outside_the_cache_is_refused(position):
-    angles, cache = torch.ones(2, 1, 2, 8).unbind(), torch.zeros(2, 1, 1, 5, 8)
-    heads = Heads(1, 1, 8, 8, 16, 24)
-    with pytest.raises(IndexError, match=f"2 tokens from position {position} on do not fit"):
-        rotary(torch.ones(1, 2, 24), heads, angles, None, *cache, torch.tensor(position))
-    assert not cache.any()
+    step = Attending(AttendCase(length=200), "cpu")
+    step.sight.position.fill_(position)
+    with pytest.raises(IndexError, match=f"position {position} lies outside its cache"):
+        step.run()
 
 
 @needs_core
@@ -302,4 +300,4 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
     for each, line in zip(instruction_sets, output.splitlines(), strict=True):
         halves = "" if each.name == "portable" else " linear_16bit"
         rest = "linear_float linear_int8 quantize replay rotary silu_mul_quantize"
-        assert line == f"{each.name} add_rmsnorm_quantize{halves} {rest}"
+        assert line == f"{each.name} add_rmsnorm_quantize attend gated_delta{halves} {rest}"

@@ -47,7 +47,10 @@ def alone(monkeypatch):
 
 
 def test_every_operator_passes_opcheck(device, alone):
-    models = [r8.quantize_model(tiny_model(each).to(device), "int8") for each in ("qwen3_moe",)]
+    models = [
+        r8.quantize_model(tiny_model(each).to(device), "int8")
+        for each in ("qwen3_moe", "qwen3_5_text")
+    ]
     with FirstCalls() as calls:
         call_every_operator(device, alone)
         with torch.no_grad():

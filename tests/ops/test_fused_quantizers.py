@@ -93,6 +93,33 @@ def test_silu_mul_quantize(target, dtype, shape, block, float_dtype, halves):
     assert_has_a_kernel(target, silu_ops.plan(gate, up, wanted)[0])
 
 
+@pytest.mark.parametrize(("activation", "approximate"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_a_gelu_takes_silus_place(target, activation, approximate):
+    gate, up = torch.randn(33, 2000, device=target.device).mul(3).bfloat16().chunk(2, -1)
+    gate[0, :4] = torch.tensor([-200.0, -60.0, 0.0, 100.0])
+    wanted = Target.checked(gate, FORMATS[torch.int8], "row", None, None)
+    q = r8.from_codes(*silu_ops.silu_mul_quantize(gate, up, wanted, activation), "row")
+    assert_quantizes(q, F.gelu(gate.double(), approximate=approximate) * up, torch.int8, "row")
+    assert_has_a_kernel(target, silu_ops.plan(gate, up, wanted, activation)[0])
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+def test_results_can_stay_floats(target, dtype):
+    x, other = torch.randn(2, 5, 1100, device=target.device).to(dtype)
+    norm, by_row, by_part = (
+        norm_ops.Norm(other[0], 1e-6, 0.0),
+        *(Target.floats(dtype, each) for each in ("row", (1024,))),
+    )
+    normed, no_scale, total = norm_ops.add_rmsnorm_quantize(x, other, norm, by_row)
+    assert no_scale is None
+    assert same_bits(total, x + other)
+    torch.testing.assert_close(normed, normalized(total, other[0]).to(dtype))
+    gated, _ = silu_ops.silu_mul_quantize(x, other, by_part)
+    torch.testing.assert_close(gated, (F.silu(x.double()) * other).to(dtype))
+    assert_has_a_kernel(target, norm_ops.plan(x, other, norm, by_row)[0])
+    assert_has_a_kernel(target, silu_ops.plan(x, other, by_part)[0])
+
+
 @pytest.mark.parametrize(
     ("block", "options"),
     [("row", {"amax_limit": 2.0}), ("tensor", {"scale": 0.01}), ("tensor", {})],

@@ -160,6 +160,13 @@ def kernels(x, w, bias=None, **options):
     return re.findall(r"^  runs (\S+)", r8.explain(x, w, bias, **options), re.MULTILINE)
 
 
+def kernel_of(target, operation):
+    """The name of the kernel that `target` should run, where all GPUs share one."""
+    if target.backend in ("cpu", "reference"):
+        return f"{'cpu' if target.isa else 'reference'}.{operation}"
+    return f"gpu.{operation}"
+
+
 def packed_weight(n, k, device="cpu", dtype="fp8", block="row", layout="auto"):
     values = torch.randn(n, k, device=device) * torch.rand(n, 1, device=device).add(0.5)
     return r8.preshuffle(r8.quantize(values.bfloat16(), dtype, block), layout)
@@ -186,23 +193,3 @@ def tiny_model(family="llama", dtype=torch.float32, **overrides):
         sizes |= {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
     config = AutoConfig.for_model(family, **(sizes | overrides))
     return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-
-def both_ways(model, input_ids, **options):
-    """What `r8.generate` and then transformers' own loop give, from the same seed."""
-    options = {
-        "max_new_tokens": 12,
-        "return_dict_in_generate": True,
-        "output_logits": True,
-    } | options
-    torch.manual_seed(1)
-    expected = model.generate(input_ids=input_ids, **options)
-    torch.manual_seed(1)
-    return r8.generate(model, input_ids, **options), expected
-
-
-def assert_as_transformers(model, input_ids, **options):
-    actual, expected = both_ways(model, input_ids, **options)
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
-    return actual, expected

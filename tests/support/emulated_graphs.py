@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from riffle8.runtime.capture import HostReadGuard
+from riffle8.tracing import rehearsal
 
 
 class _Recorder(HostReadGuard):
@@ -23,7 +24,8 @@ class _Recorder(HostReadGuard):
 
 
 def capture(step, device):
-    step()
+    with rehearsal():
+        step()
     # transformers asks this before it looks at a mask's values.
     capturing = mock.patch("torch.cuda.is_current_stream_capturing", return_value=True)
     with capturing, _Recorder() as recorder:

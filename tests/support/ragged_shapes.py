@@ -15,12 +15,13 @@ import riffle8 as r8
 from riffle8.backends.cpu.core import Core
 from riffle8.backends.cpu.recording import Recording, noting_calls
 from riffle8.ops.rotary import rotary
-from riffle8.problem import Heads
 from tests.support import E4M3, E5M2, core_builds, relative_error, use_core
+from tests.support.decoding_ops import AttendCase, Attending, DeltaStep, HeadCase
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 SIZES = [(1, 1, 1), (1, 33, 67), (2, 7, 130), (3, 65, 19), (4, 31, 261), (7, 40, 70), (29, 45, 133)]
 SIZES += [(m, 17, 9) for m in (5, 6, 8, 9, 10, 11, 12)] + [(205, 35, 21)]
+_HEAD_SIZES = (6, 2), (20, 6), (70, 70)  # and how much of each turns
 WEIGHTS = [
     ("int8", "row", r8.InputRule()),
     ("int8", "row", r8.InputRule((1, 64))),
@@ -60,17 +61,16 @@ def calls():
 
         yield quantizers, 1e-3
 
-    for (size, turned), dtype in zip(((6, 2), (20, 6), (70, 70)), FLOATS, strict=True):
-        heads = Heads(3, 1, size, 3 * size, 4 * size, 5 * size, 1e-6)
-        shapes = (2, 3, 5 * size), (2, 3, turned), (2, 3, turned), size, size
-        operands = [torch.randn(shape).to(dtype) for shape in shapes]
+    for (size, turned), dtype in zip(_HEAD_SIZES, FLOATS, strict=True):
+        inputs = HeadCase(size=size, turning=turned, dtype=dtype, norms=True).inputs("cpu", 3)
+        yield lambda inputs=inputs: rotary(*inputs), max(torch.finfo(dtype).eps, 1e-5)
 
-        def rotate(heads=heads, operands=operands):
-            x, cos, sin, *norms = operands
-            cache = [x.new_zeros(2, 1, 5, heads.head_size) for _ in range(2)]
-            return [rotary(x, heads, (cos, sin), tuple(norms), *cache, torch.tensor(2)), *cache]
 
-        yield rotate, max(torch.finfo(dtype).eps, 1e-5)
+def check_decoding():
+    for (size, turned), dtype, group in zip(_HEAD_SIZES, FLOATS, (1, 7, 3), strict=True):
+        case = AttendCase(3, 2, group, size, turned, dtype, norms=True, length=261, padded=True)
+        for each in (Attending(case, "cpu"), DeltaStep("cpu", 2, 3, group, size, turned, dtype)):
+            each.check(each.run())
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,7 @@ def main(folder):
             for number, (call, results, bound) in enumerate(cases):
                 for actual, expected in zip(call(), results, strict=True):
                     assert relative_error(actual, expected) <= bound, (core.isa, number)
+            check_decoding()
             check_recording()
         print(core.isa, *sorted(counting.ran))
 

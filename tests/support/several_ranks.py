@@ -24,8 +24,8 @@ _processes.set_forkserver_preload(
     [
         "ml_dtypes",
         "pytest",
-        "riffle8.models.fusion.layer",
-        "riffle8.runtime.replay",
+        "riffle8.models.fused_forward",
+        "riffle8.runtime.generation",
         "torch._dynamo",
         "transformers.models.auto.modeling_auto",
         "transformers.models.qwen3_moe.modeling_qwen3_moe",

@@ -244,7 +244,7 @@ def test_a_peer_that_refuses_is_listed(device, monkeypatch):
     def refuse(*arguments, **options):
         raise RuntimeError("not this shape\nbecause")
 
-    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    monkeypatch.setattr("riffle8.tools.profile.peers.scaled_mm", refuse)
     peers = only_problem(SMALL, f"--block 128x128 --defaults --device {device}")["peers"]
     assert [(each["name"], each["reason"]) for each in peers] == [
         ("bf16", None),

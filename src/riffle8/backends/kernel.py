@@ -45,7 +45,7 @@ class NormQuantizeLaunch(Protocol):
         smooth: Tensor | None,  # [K]
         total: Tensor | None,  # like x; written with x + residual
         codes: Tensor,  # written
-        scale: Tensor,  # as for quantizing
+        scale: Tensor | None,  # as for quantizing; None if the result stays in floats
         eps: float,
         weight_offset: float,
         amax_limit: float | None,
@@ -59,7 +59,7 @@ class SiluQuantizeLaunch(Protocol):
         gate: Tensor,  # 16-byte aligned, with its rows the problem's row_stride apart
         up: Tensor,  # likewise
         codes: Tensor,  # contiguous; written
-        scale: Tensor,  # as for quantizing
+        scale: Tensor | None,  # as for quantizing; None if the result stays in floats
         amax_limit: float | None,
         /,
     ) -> None: ...
@@ -71,22 +71,61 @@ class DequantizeLaunch(Protocol):
     def __call__(self, codes: Tensor, scale: Tensor, out: Tensor, /) -> None: ...
 
 
-class RotaryLaunch(Protocol):
+class RotaryOperands(NamedTuple):
     """Tensors are contiguous and 16-byte aligned."""
 
+    projected: Tensor  # [batch, tokens, width]
+    cos: Tensor | None  # [angle_batch, tokens, angle_width]
+    sin: Tensor | None
+    query_norm: Tensor | None  # [head_size]
+    key_norm: Tensor | None
+
+
+class RotaryLaunch(Protocol):
     def __call__(
         self,
-        projected: Tensor,  # [batch, tokens, width]
-        cos: Tensor,  # [angle_batch, tokens, rotary_size]
-        sin: Tensor,
-        query_norm: Tensor | None,  # [head_size]
-        key_norm: Tensor | None,
-        position: Tensor | None,  # one int64: where in the cache the first token goes, else at 0
+        operands: RotaryOperands,
         queries: Tensor,  # [batch, tokens, query_heads, head_size]; written
-        keys: Tensor,  # [batch, key_heads, capacity, head_size]; written at the tokens' positions
+        keys: Tensor,  # [batch, key_heads, tokens, head_size]; written
         values: Tensor,
         /,
     ) -> None: ...
+
+
+class AttendOperands(NamedTuple):
+    """Tensors are contiguous. `ops/attend.py` says what each means."""
+
+    query_scale: Tensor | None
+    sinks: Tensor | None
+    table: Tensor
+    position: Tensor
+    counters: Tensor
+    starts: Tensor | None
+    mask: Tensor | None
+
+
+class AttendLaunch(Protocol):
+    """Writes the new key and value to their page, and out, `[batch, 1, query_heads * size]`."""
+
+    def __call__(
+        self, inputs: RotaryOperands, operands: AttendOperands, out: Tensor, /
+    ) -> None: ...
+
+
+class DeltaOperands(NamedTuple):
+    """Tensors are contiguous, and the state is 16-byte aligned."""
+
+    projected: Tensor  # [batch, 1, width]
+    taps: Tensor  # [channels, 1, taps], the convolution's weight
+    log_rate: Tensor  # [value heads]: the state decays by exp(-rate * softplus(a + time_bias))
+    time_bias: Tensor  # [value heads]
+    gain: Tensor  # [value_size], the weight of the last norm
+    history: Tensor  # [batch, channels, taps], the convolution's latest inputs; shifted
+    state: Tensor  # [batch, value heads, key_size, value_size]; updated
+
+
+class DeltaLaunch(Protocol):
+    def __call__(self, operands: DeltaOperands, out: Tensor, /) -> None: ...
 
 
 class LinearOperands(NamedTuple):

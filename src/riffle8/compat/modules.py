@@ -19,6 +19,20 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def bare_copy(module: nn.Module) -> Any:
+    """With the same members in tables of its own, but no hook and no replaced method."""
+    copy, empty = object.__new__(type(module)), vars(nn.Module())
+    own = {
+        name: value
+        for name, value in vars(module).items()
+        if not callable(getattr(type(module), name, None))
+    }
+    vars(copy).update(own | empty, training=module.training)
+    for table in (own_parameters, own_buffers, own_children):
+        table(copy).update(table(module))
+    return copy
+
+
 def global_hook_tables() -> tuple[dict, ...]:
     return torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
 

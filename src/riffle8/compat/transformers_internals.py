@@ -36,3 +36,29 @@ def keeps_float32_modules(model: Any, dtype: torch.dtype) -> bool:
 def has_loaded_adapter(model: Any) -> bool:
     """After `model.load_adapter`, `save_pretrained` writes the adapter alone."""
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+# Attributes of a model or a configuration that generating sets, and that no decoding step reads.
+CHANGED_BY_GENERATE = frozenset(
+    ("_experts_implementation_internal", "prepare_inputs_for_generation", "rope_deltas")
+)
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def attention_functions() -> tuple[dict, dict]:
+    """The live tables in which attention is looked up by name."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping
+
+
+def suits_static_cache(model: Any) -> bool:
+    """Whether its code takes a length from the cache, and never from the shape of its keys."""
+    return model._can_compile_fullgraph

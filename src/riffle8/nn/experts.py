@@ -99,7 +99,7 @@ def _product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 
 def _product_of_codes(
     codes: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     target: Target,
     weight: Tensor,
     offsets: Tensor,

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from riffle8.ops.arguments import Form, check_alike, form_of, kernel_dtype, kernel_input
+from riffle8.ops.arguments import (
+    Form,
+    check_alike,
+    form_of,
+    kernel_dtype,
+    kernel_input,
+    optional_form,
+)
 from riffle8.ops.choice import Choice, choose
 from riffle8.ops.definition import define_operator, planned
 from riffle8.ops.target import Target
@@ -22,10 +29,10 @@ class Norm(NamedTuple):
 
 def add_rmsnorm_quantize(
     x: Tensor, residual: Tensor | None, norm: Norm, target: Target
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """The codes, their scales, and `x + residual`. No gradient is recorded."""
     codes, scale, total = _operator(x, residual, norm, target)
-    return codes, scale if target.scale is None else target.scale, x if residual is None else total
+    return codes, target.scale_beside(scale), x if residual is None else total
 
 
 def plan(
@@ -40,9 +47,9 @@ def _forms(
 ) -> tuple[Form, Form | None, Form, Form | None]:
     return (
         form_of(x),
-        None if residual is None else form_of(residual),
+        optional_form(residual),
         form_of(norm.weight),
-        None if norm.smooth is None else form_of(norm.smooth),
+        optional_form(norm.smooth),
     )
 
 
@@ -95,7 +102,7 @@ def _run(
         None if norm.smooth is None else kernel_input(norm.smooth),
         None if residual is None else total,
         codes,
-        scale if target.scale is None else target.scale,
+        target.scale_beside(scale),
         norm.eps,
         norm.weight_offset,
         target.amax_limit,

@@ -75,6 +75,10 @@ def form_of(tensor: Tensor) -> Form:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+def optional_form(tensor: Tensor | None) -> Form | None:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+
 def given_scale(
     scale: object, shape: Sequence[int], block: BlockLike, device: torch.device, name: str = "scale"
 ) -> Tensor:
@@ -108,8 +112,10 @@ def given_scale(
 
 def kernel_input(x: Tensor) -> Tensor:
     """x as kernels read it: contiguous, 16-byte aligned and no wider than float32."""
-    if x.dtype is torch.float64:
-        x = x.float()
+    return kernel_aligned(x.float() if x.dtype is torch.float64 else x)
+
+
+def kernel_aligned(x: Tensor) -> Tensor:
     if x.is_contiguous() and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -63,10 +63,10 @@ def _sort(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 sort_choices = define_operator("sort_choices", _sort, _allocate_order)
 
 
-def scatter_quantize(x: Tensor, rows: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+def scatter_quantize(x: Tensor, rows: Tensor, target: Target) -> tuple[Tensor, Tensor | None]:
     """The codes and the scales of x `[T, K]`, with each token in all of its rows."""
     codes, scale = _scatter_operator(x, rows, target)
-    return codes, scale if target.scale is None else target.scale
+    return codes, target.scale_beside(scale)
 
 
 @planned
@@ -84,8 +84,7 @@ def _allocate_codes(x: Tensor, rows: Tensor, target: Target) -> tuple[Tensor, Te
 def _scatter(x: Tensor, rows: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     codes, scale = _allocate_codes(x, rows, target)
     choice = plan_scatter(form_of(x), rows.shape[1], target[:-1])
-    used_scale = scale if target.scale is None else target.scale
-    choice.launch(kernel_input(x), rows, codes, used_scale, target.amax_limit)
+    choice.launch(kernel_input(x), rows, codes, target.scale_beside(scale), target.amax_limit)
     return codes, scale
 
 

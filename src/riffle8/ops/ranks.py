@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from riffle8.ops.definition import define_operator
-from riffle8.tracing import NotCapturableError
+from riffle8.tracing import NotCapturableError, is_rehearsal
 
 
 class RankLostError(ConnectionError, RuntimeError):
@@ -116,8 +116,9 @@ _by_key: weakref.WeakValueDictionary[int, Ranks] = weakref.WeakValueDictionary()
 
 def _sum(own: Tensor, key: int) -> None:
     ranks = _by_key[key]
-    with ranks.exchanging(own):
-        dist.all_reduce(own, group=ranks.group)
+    if not is_rehearsal.get():
+        with ranks.exchanging(own):
+            dist.all_reduce(own, group=ranks.group)
 
 
 def _allocate_parts(own: Tensor, key: int) -> Tensor:
@@ -126,6 +127,8 @@ def _allocate_parts(own: Tensor, key: int) -> Tensor:
 
 def _gather(own: Tensor, key: int) -> Tensor:
     ranks, parts = _by_key[key], _allocate_parts(own, key)
+    if is_rehearsal.get():
+        return parts.copy_(own)
     with ranks.exchanging(own):
         dist.all_gather(list(parts), own, ranks.group)
     return parts

@@ -1,101 +1,95 @@
-"""Rotary embedding of a merged projection, with keys and values written into a cache."""
+"""Splitting a merged projection into queries, keys and values, with norms and rotary embedding."""
 
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
+from riffle8.backends.kernel import RotaryOperands
 from riffle8.hardware import capabilities_of
-from riffle8.ops.arguments import Form, form_of, kernel_input
+from riffle8.ops.arguments import Form, check_alike, form_of, kernel_aligned, optional_form
 from riffle8.ops.choice import Choice, choose
 from riffle8.ops.definition import define_operator, planned
 from riffle8.problem import Heads, RotaryProblem
 
 
-def rotary(
-    projected: Tensor,  # [batch, tokens, width]
-    heads: Heads,
-    angles: tuple[Tensor, Tensor],  # cos and sin, [batch or 1, tokens, rotary_size]
-    norms: tuple[Tensor, Tensor] | None,  # the weights of the query and key heads' norms
-    keys: Tensor,  # [batch, key_heads, capacity, head_size], contiguous; written
-    values: Tensor,
-    position: Tensor | None,  # of the first token in the cache; 0 if None
-) -> Tensor:
-    """The queries, `[batch, tokens, query_heads, head_size]`."""
-    query_norm, key_norm = norms or (None, None)
-    return _operator(projected, *angles, query_norm, key_norm, position, keys, values, heads)
+class Angles(NamedTuple):
+    """The leading `size` elements of a head turn in pairs. Pair i reads column i."""
+
+    cos: Tensor | None = None  # [batch or 1, tokens, at least size / 2]
+    sin: Tensor | None = None
+    size: int = 0
 
 
-@planned
-def plan_rotary(
-    heads: Heads,
+class HeadInputs(NamedTuple):
+    heads: Heads
+    angles: Angles
+    query_norm: Tensor | None = None  # [head_size], in the projection's dtype
+    key_norm: Tensor | None = None
+
+    def signature(self, projected: Tensor) -> tuple:
+        heads, (cos, sin, size), *norms = self
+        return form_of(projected), heads, size, *map(optional_form, (cos, sin, *norms))
+
+    def operands(self, projected: Tensor) -> RotaryOperands:
+        tensors = projected, *self.angles[:2], self.query_norm, self.key_norm
+        return RotaryOperands._make(
+            each if each is None else kernel_aligned(each) for each in tensors
+        )
+
+
+def pose_rotary(
     projected: Form,
-    angles: tuple[Form, Form],
-    norms: tuple[Form, Form] | None,
-    cache: tuple[Form, Form],
-    has_position: bool,
-) -> Choice:
+    heads: Heads,
+    size: int,
+    cos: Form | None,
+    sin: Form | None,
+    query_norm: Form | None,
+    key_norm: Form | None,
+) -> RotaryProblem:
+    """Takes a `HeadInputs`' signature."""
     (batch, tokens, _), dtype, device = projected
-    (angle_batch, _, rotary_size), capacity = angles[0][0], cache[0][0][2]
-    expected = [
-        ([projected], (batch, tokens, heads.width)),
-        (
-            angles,
-            (1 if angle_batch == 1 else batch, tokens, min(rotary_size // 2 * 2, heads.head_size)),
-        ),
-        (norms or (), (heads.head_size,)),
-        (cache, (batch, heads.key_heads, max(capacity, tokens), heads.head_size)),
-    ]
-    for forms, shape in expected:
-        for form in forms:
-            if (tuple(form[0]), *form[1:]) != (shape, dtype, device):
-                raise ValueError(f"rotary embedding needs {(shape, dtype, device)}, got {form}")
-    problem = RotaryProblem(
+    check_alike("the projection", projected, (batch, tokens, heads.width), device)
+    ends = (heads.key_start, heads.value_start)
+    if max(heads.query_heads * heads.query_stride, max(ends) + heads.key_width) > heads.width:
+        raise ValueError(f"{heads} do not lie within a row")
+    if query_norm != key_norm or query_norm not in (None, ((heads.head_size,), dtype, device)):
+        raise ValueError(f"the heads' norms must be like a head, got {query_norm} and {key_norm}")
+    (angle_batch, _, angle_width), angle_dtype, _ = cos or ((1, tokens, 0), dtype, device)
+    if cos is not None:
+        check_alike("cos", cos, (1 if angle_batch == 1 else batch, tokens, angle_width), device)
+    if sin != cos or size % 2 or size > min(heads.head_size, 2 * angle_width):
+        raise ValueError(f"angles {cos} and {sin} cannot turn {size} of {heads.head_size} elements")
+    return RotaryProblem(
         capabilities_of(device),
         batch,
         tokens,
         heads,
         dtype,
-        rotary_size,
+        size,
+        angle_dtype,
         angle_batch,
-        capacity,
-        has_position,
-        has_norms=norms is not None,
+        angle_width,
+        has_norms=query_norm is not None,
     )
-    return choose(problem, device)
 
 
-def _run(
-    projected: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    query_norm: Tensor | None,
-    key_norm: Tensor | None,
-    position: Tensor | None,
-    keys: Tensor,
-    values: Tensor,
-    heads: Heads,
-) -> Tensor:
-    norms = None
-    if query_norm is not None and key_norm is not None:
-        norms = form_of(query_norm), form_of(key_norm)
-        query_norm, key_norm = kernel_input(query_norm), kernel_input(key_norm)
-    choice = plan_rotary(
-        heads,
-        form_of(projected),
-        (form_of(cos), form_of(sin)),
-        norms,
-        (form_of(keys), form_of(values)),
-        position is not None,
-    )
-    queries = _allocate(projected, heads)
-    inputs = kernel_input(projected), kernel_input(cos), kernel_input(sin)
-    choice.launch(*inputs, query_norm, key_norm, position, queries, keys, values)
-    return queries
+@planned
+def plan_rotary(projected: Form, *signature: object) -> Choice:
+    return choose(pose_rotary(projected, *signature), projected[2])  # type: ignore[arg-type]
 
 
-def _allocate(projected: Tensor, *rest: Any) -> Tensor:
-    heads = rest[-1]
-    return projected.new_empty((*projected.shape[:2], heads.query_heads, heads.head_size))
+def _allocate(projected: Tensor, inputs: HeadInputs) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, tokens, _), heads = projected.shape, inputs.heads
+    cached = batch, heads.key_heads, tokens, heads.head_size
+    queries = projected.new_empty((batch, tokens, heads.query_heads, heads.head_size))
+    return queries, projected.new_empty(cached), projected.new_empty(cached)
 
 
-_operator = define_operator("rotary", _run, _allocate, mutates=("keys", "values"))
+def _run(projected: Tensor, inputs: HeadInputs) -> tuple[Tensor, Tensor, Tensor]:
+    """For `[batch, tokens, width]`: the queries by token, and the keys and values by head."""
+    choice, results = plan_rotary(*inputs.signature(projected)), _allocate(projected, inputs)
+    choice.launch(inputs.operands(projected), *results)
+    return results
+
+
+rotary = define_operator("rotary", _run, _allocate)

@@ -51,6 +51,15 @@ class Target(NamedTuple):
         return Target(format.dtype, check_block(block), "given", None, given)
 
     @staticmethod
+    def floats(dtype: torch.dtype, block: str | Block = "row") -> "Target":
+        """No quantizing. `dtype` is the input's own, and `block` only shares out the work."""
+        return Target(dtype, block, "none", None, None)
+
+    def scale_beside(self, computed: Tensor) -> Tensor | None:
+        """The scale that goes with the result, given the tensor of `computed_grid`'s shape."""
+        return computed if self.scaling == "computed" else self.scale
+
+    @staticmethod
     def input_of(w: Storage) -> "Target | None":
         """What w's input rule asks for; None unless a row at a time can provide that."""
         spec = w.spec
@@ -78,14 +87,14 @@ class Target(NamedTuple):
             capabilities_of(device),
             tuple(shape),
             kernel_dtype(dtype),
-            FORMATS[self.dtype],
+            FORMATS[torch.int8 if self.scaling == "none" else self.dtype],
             resolve_block(self.block, shape),
             scaling=self.scaling,
             amax_limit=self.amax_limit is not None,
         )
 
     def computed_grid(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the scales to compute: empty if there is a scale already."""
+        """The shape of the scales to compute: empty if none is."""
         if self.scaling != "computed":
             return (0,)
         return block_grid(shape, resolve_block(self.block, shape))

@@ -10,7 +10,7 @@ from torch import nn
 
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.host_memory import release_freed_memory
-from riffle8.models.fusion import fuse_model
+from riffle8.models.fusion import fuse_model, is_fused
 from riffle8.ops.ranks import Ranks
 from riffle8.parallel.sharding import plan_sharding
 from riffle8.parallel.weights import cut_parameter
@@ -44,7 +44,7 @@ def parallelize(model: ModelT, mesh: Any) -> ModelT:
     sharding.connect(model)
     if ranks.device_type not in (None, next(model.parameters()).device.type):
         model.to(ranks.device_type)
-    if any(hasattr(module, "unfused_class") for module in model.modules()):
+    if is_fused(model):
         fuse_model(model)  # anew, as the old plans hold the whole weights
     guard_save_pretrained(model)
     release_freed_memory()

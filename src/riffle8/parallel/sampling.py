@@ -40,8 +40,10 @@ class GenerateInStep:
                     f"all ranks must generate with the same arguments, but ranks 0 and {rank} "
                     f"differ in {', '.join(sorted(differing))}"
                 )
+        from riffle8.runtime.generation import generate_from_graphs  # imports transformers
+
         with _borrowed(generator, states[0]) if self._ranks.rank else contextlib.nullcontext():
-            return type(model).generate(model, *args, **kwargs)
+            return generate_from_graphs(model, args, kwargs)
 
     def __reduce__(self) -> tuple:
         return GenerateInStep, (self._model(), self._ranks)  # a copy of the model gets its own

@@ -1,4 +1,4 @@
-"""`generate`: transformers' own loop, with each decoding step replayed from a graph."""
+"""The cache, captured decoding steps, and generation."""
 
 from typing import Any
 
@@ -8,22 +8,23 @@ from riffle8.runtime.prompt import check_prompt
 
 
 def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-    """`model.generate(input_ids, **kwargs)`, with the same result, but faster.
+    """`model.generate(input_ids, **kwargs)`, after a check of the prompt.
 
-    Each step replays a captured graph, which a GPU keeps for later calls. A model or a request
-    that cannot be captured runs uncaptured; the "riffle8" logger says why, at level INFO.
+    A model that was not fused has its steps captured for the length of the call.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
         raise TypeError(
             f"model must be a transformers model that can generate, got {type(model).__name__}"
         )
     # An adapter library's wrapper hands generation to the model inside it.
-    inner: Any = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
+    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     if input_ids is not None:
-        check_prompt(inner, input_ids, kwargs)
-        kwargs["input_ids"] = input_ids
+        name = getattr(inner, "main_input_name", "input_ids")
+        if name == "input_ids":
+            check_prompt(inner, input_ids, kwargs)
+        kwargs[name] = input_ids
 
-    from riffle8.runtime.replay import replayed_steps  # imports transformers
+    from riffle8.runtime.generation import steps_captured  # imports transformers
 
-    with replayed_steps(inner, kwargs) as options:
-        return model.generate(**options)  # type: ignore[operator]
+    with steps_captured(inner):
+        return model.generate(**kwargs)  # type: ignore[operator]

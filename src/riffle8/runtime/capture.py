@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from riffle8.compat.torch_internals import TorchDispatchMode, tree_leaves
-from riffle8.tracing import NotCapturableError
+from riffle8.tracing import NotCapturableError, rehearsal
 
 aten = torch.ops.aten
 
@@ -37,6 +37,9 @@ class HostReadGuard(TorchDispatchMode):
 def _waits_for_device(
     operator: Any, args: tuple, kwargs: dict, is_captured: Callable[[Tensor], bool]
 ) -> bool:
+    if operator is aten.index_put_.default and len(args) == 3 and len(args[1]) == 1:
+        if args[2].is_cpu and args[2].numel() == 1:
+            return False  # `x[mask] = number`, which torch turns into a masked fill
     if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if operator is aten._to_copy.default:
@@ -102,7 +105,8 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     graph = torch.cuda.CUDAGraph()
     try:
         with torch.cuda.device(device), _on_graph_stream(device):
-            step()  # kernels are compiled, and libraries set up, outside the capture
+            with rehearsal():
+                step()  # kernels are compiled, and libraries set up, outside the capture
             with _capturing(graph), HostReadGuard():
                 result = step()
     finally:

@@ -2,11 +2,10 @@
 
 The step runs once while its operators are noted, and every tensor that it makes is kept. A replay
 refills those tensors: native kernels that follow one another are one call, views cost nothing, and
-torch's operators are called again. As such a graph holds the weights, it lasts for one `generate`.
+torch's operators are called again.
 """
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,50 +15,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from riffle8.backends.cpu import core
 from riffle8.backends.cpu.core import Call
 from riffle8.backends.cpu.linear_16bit import Native16BitLinear
 from riffle8.backends.cpu.recording import Recording, addresses, noting_calls
 from riffle8.formats import HALF_DTYPES
 from riffle8.ops.linear import linear, plan
 from riffle8.ops.storage import plain_storage
-from riffle8.runtime.capture import HostReadGuard, NotCapturableError
-from riffle8.tensor import PackedTensor
+from riffle8.runtime.capture import HostReadGuard
+from riffle8.tracing import NotCapturableError, rehearsal
 
 aten = torch.ops.aten
 
-# Other code may compute without torch's operators, where a capture would not see it.
-_KNOWN_CODE = ("torch.", "transformers.", "peft.", "riffle8.")
 _RAW_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 # What these do depends on no tensor's values.
 _RECORDABLE = {
-    f"riffle8::{name}" for name in ("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "rotary")
+    f"riffle8::{name}"
+    for name in ("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "attend", "gated_delta")
 }
 _MOST_KEPT_BYTES = 256 << 20
 
 
-def why_not_on_cpu(model: Any) -> str | None:
-    if not all(each.is_cpu for each in model.parameters()):
-        return "it is not on one GPU or on the CPU"
-    if not any(isinstance(each, PackedTensor) for each in model.parameters()):
-        return "it has no 8-bit weights"
-    if reason := core.why_missing():
-        return f"the native core {reason}"
-    if model.config._attn_implementation != "sdpa":
-        return f"{model.config._attn_implementation} attention would read all of a static cache"
-    if torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack():
-        return "autocast or a dispatch mode is in force"
-    for name, module in model.named_modules():
-        origin = getattr(inspect.unwrap(module.forward), "__module__", None) or "elsewhere"
-        if not origin.startswith(_KNOWN_CODE):
-            return f"the code of {name or 'the model'} is from {origin}"
-    return None
-
-
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """A function that does what `step` does. It returns the same tensor each time."""
-    with _Operators() as operators, _Functions(operators):
-        result = step()
+    with rehearsal():
+        step()  # whatever it makes only once is made outside the capture
+        with _Operators() as operators, _Functions(operators):
+            result = step()
     actions: list[Callable[[], object]] = []
     for is_native, run in itertools.groupby(operators.noted, lambda each: isinstance(each, Call)):
         steps = list(run)

@@ -15,6 +15,8 @@ def context_length(config: Any) -> int | None:
     config = config.get_text_config(decoder=True)
     length = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
+    if length is not None and length <= 0:  # as XLNet says that it has no limit
+        return None
     if length is not None and rope.get("rope_type") in _STRETCHING_ROPES:
         trained = rope.get("original_max_position_embeddings") or length
         return max(length, int(trained * (rope.get("factor") or 1)))

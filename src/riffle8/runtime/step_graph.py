@@ -1,117 +1,124 @@
-"""One decoding step of one model, captured for one batch size and cache capacity."""
+"""One decoding step of one model, captured for one form of inputs and of cache."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from riffle8.runtime import capture, cpu_graph
-from riffle8.runtime.static_cache import StaticMirror
+from riffle8.runtime.fixed_cache import FixedCache
+from riffle8.tracing import NotCapturableError
 
-_SMALLEST_CAPACITY = 256
+_MASK = "attention_mask"
+_MOST_SAVED_BYTES = (
+    128 << 20
+)  # of recurrent state; to save more would cost what running ahead gains
 
 
-def capacity_for(length: int) -> int:
-    """Attention reads the whole cache, so it grows with the text: by doubling, later by less."""
-    capacity = max(1 << (length - 1).bit_length(), _SMALLEST_CAPACITY)
-    three_quarters = capacity * 3 // 4
-    return three_quarters if three_quarters >= max(length, 4 * _SMALLEST_CAPACITY) else capacity
+class _Guess(NamedTuple):
+    logits: Tensor
+    pages: list[object]  # kept while the device writes to them, whatever becomes of the cache
 
 
 class StepGraph:
-    """Holds no reference to the model, so it neither keeps that alive nor stops it from moving."""
+    """Holds no reference to the model or to a caller's cache, so it keeps neither alive."""
 
     def __init__(
-        self, forward: Callable, inputs: dict[str, Any], cache_name: str, capacity: int
+        self, forward: Callable, inputs: dict[str, Any], cache_name: str, length: int
     ) -> None:
-        cache, token = inputs[cache_name], inputs["input_ids"]
-        self.tokens_held = len(token) * capacity
-        self._cache_name, self._capacity, self._device = cache_name, capacity, token.device
-        self._next_length: int | None = None  # of the cache, while the buffers hold the last step
-        self._guess: tuple[int, Tensor] | None = None  # a cache length, and the logits for it
+        token, has_mask = inputs["input_ids"], inputs.get(_MASK) is not None
+        self._cache_name, self._device = cache_name, token.device
+        self._guess: _Guess | None = None
         # Made outside inference mode, the buffers can be written both in it and out of it.
         with torch.inference_mode(False), torch.no_grad():
-            self.mirror = StaticMirror(cache, capacity)
+            self.fixed = fixed = FixedCache(inputs[cache_name], length, token, has_mask)
+            self._saved_state = fixed.state_memory.new_empty(0)
             self._buffers = {
-                name: value.new_zeros(
-                    (len(token), capacity) if name == "attention_mask" else value.shape
-                )
+                name: value.new_empty(value.shape)
                 for name, value in inputs.items()
-                if isinstance(value, Tensor)
+                if isinstance(value, Tensor) and name != _MASK
             }
+            fixed.point_at(inputs[cache_name], length)
             self._load(inputs)
 
             def step() -> Tensor:
-                output = forward(**{**inputs, **self._buffers, cache_name: self.mirror.cache})
-                self._remember_form(output)
-                return output.logits
+                fixed.step.model_mask = fixed.model_mask()
+                replaced = {cache_name: fixed.cache, _MASK: fixed.step.model_mask}
+                return self._logits_of(forward(**(inputs | self._buffers | replaced)))
 
             graphs = capture if capture.is_captured(token) else cpu_graph
             self._replay = graphs.capture(step, token.device)
 
+    def _logits_of(self, output: Any) -> Tensor:
+        if not dataclasses.is_dataclass(output):
+            raise NotCapturableError(f"its step returns a {type(output).__name__}")
+        names = [each.name for each in dataclasses.fields(output) if each.name in output]  # type: ignore[operator]
+        if len(names) != 2 or names[0] != "logits" or output[names[1]] is not self.fixed.cache:  # type: ignore[index]
+            raise NotCapturableError(f"its step returns {', '.join(names)}")
+        if not self.fixed.has_states_of(self.fixed.cache):
+            raise NotCapturableError("its step moves its recurrent state")
+        self._output_type: Any = type(output)
+        self._output_cache_name = names[1]
+        return output.logits  # type: ignore[union-attr]
+
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        cache = inputs[self._cache_name]
-        length = cache.get_seq_length()
-        logits = self._take_guess(inputs, length)
+        """The fixed cache must hold the one among the inputs."""
+        cache, logits = inputs[self._cache_name], self._take_guess(inputs)
         if logits is None:
             self._load(inputs)
             logits = self._replay()
             capture.await_replays(self._device)
-        logits = logits.clone()
-        self.mirror.lend(cache, length + 1)  # while the device works
-        self._next_length = length + 1
-        return self._output_type(logits=logits, **{self._output_cache_name: cache})
+        self.fixed.advance(cache)
+        return self._output_type(logits=logits.clone(), **{self._output_cache_name: cache})
 
-    def run_ahead(self, token: Tensor, context: int) -> None:
+    def run_ahead(self, cache: Any, token: Tensor, vocabulary: int) -> None:
         """Start the step after the last one, on the guess that it takes `token` and nothing new."""
-        length, self._next_length = self._next_length, None
-        buffers = self._buffers
-        if length is None or length >= min(self._capacity, context):
+        fixed, buffers, state = self.fixed, self._buffers, self.fixed.state_memory
+        # A beam search shows more candidates than there are sequences.
+        if self._guess or token.shape != buffers["input_ids"].shape or not fixed.holds(cache):
             return
-        if token.shape != buffers["input_ids"].shape:  # a beam search shows more candidates
+        if len(state) > _MOST_SAVED_BYTES:
             return
-        buffers["input_ids"].copy_(token)
-        self.mirror.position.fill_(length)
+        if len(state):
+            self._saved_state = state.clone()
+        # An id that marks an image, say, must not index past the embeddings.
+        torch.clamp(
+            token.to(buffers["input_ids"].dtype), 0, vocabulary - 1, out=buffers["input_ids"]
+        )
+        fixed.step.position.fill_(fixed.length)
         if "position_ids" in buffers:
             buffers["position_ids"].add_(1)
-        if "attention_mask" in buffers:
-            buffers["attention_mask"][:, length].fill_(1)
-        self._guess = length, self._replay()
+        if fixed.step.mask is not None:
+            fixed.step.mask[:, fixed.length].fill_(True)
+        self._guess = _Guess(self._replay(), [vars(each).get("slabs") for each in cache.layers])
 
     def drop_guess(self) -> None:
-        """A step that was not wanted has written only past the cache's end."""
+        """Of keys and values, a step that was not wanted has written only past the end."""
         if self._guess is not None:
             capture.await_replays(self._device)
-        self._guess = self._next_length = None
+            self.fixed.state_memory.copy_(self._saved_state)
+            self._guess = None
 
-    def _take_guess(self, inputs: dict[str, Any], length: int) -> Tensor | None:
+    def _take_guess(self, inputs: dict[str, Any]) -> Tensor | None:
         """The logits of the step that ran ahead, if it had exactly these inputs."""
         if self._guess is None:
             return None
-        guessed_length, logits = self._guess
-        is_right = (
-            guessed_length == length
-            and self.mirror.is_lent_to(inputs[self._cache_name])
-            and all(torch.equal(buffer, given) for buffer, given in self._beside_buffers(inputs))
-        )
-        self.drop_guess()  # only now, or comparing would wait for the step
-        return logits if is_right else None
-
-    def _load(self, inputs: dict[str, Any]) -> None:
-        self.mirror.read(inputs[self._cache_name])
-        for buffer, given in self._beside_buffers(inputs):
-            buffer.copy_(given)
+        # Before the step is awaited, or comparing would wait for it too.
+        if not all(torch.equal(*pair) for pair in self._beside_buffers(inputs)):
+            self.drop_guess()
+            return None
+        capture.await_replays(self._device)
+        logits, self._guess = self._guess.logits, None
+        return logits
 
     def _beside_buffers(self, inputs: dict[str, Any]) -> Iterator[tuple[Tensor, Tensor]]:
-        for name, buffer in self._buffers.items():
-            if name == "attention_mask":  # what lies past its end is in the future, so masked
-                buffer = buffer[:, : inputs[name].shape[1]]
-            yield buffer, inputs[name]
+        yield from ((buffer, inputs[name]) for name, buffer in self._buffers.items())
+        if (mask := self.fixed.step.mask) is not None:
+            yield mask[:, : self.fixed.length + 1], inputs[_MASK].bool()
 
-    def _remember_form(self, output: Any) -> None:
-        names = [each.name for each in dataclasses.fields(output) if each.name in output]
-        if len(names) != 2 or names[0] != "logits" or output[names[1]] is not self.mirror.cache:
-            raise capture.NotCapturableError(f"its step returns {', '.join(names)}")
-        self._output_type, self._output_cache_name = type(output), names[1]
+    def _load(self, inputs: dict[str, Any]) -> None:
+        self.fixed.set_step(inputs.get(_MASK))
+        for name, buffer in self._buffers.items():
+            buffer.copy_(inputs[name])

@@ -13,7 +13,10 @@ from riffle8.hardware import ARCHITECTURES, Capabilities
 from riffle8.layouts import Layout
 from riffle8.ops.choice import willing_kernels
 from riffle8.problem import (
+    AttendProblem,
     CombineProblem,
+    DeltaHeads,
+    DeltaProblem,
     DequantizeProblem,
     GroupedLinearProblem,
     Heads,
@@ -34,6 +37,9 @@ from riffle8.tools.resources import Resources, resources_of
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROW_COUNTS = tuple(2**power for power in range(13))
 ADD_SPLITS = "gpu.add_splits"  # the second launch of a product whose K is split
+_DELTA_HEADS = DeltaHeads(
+    16, 2, 128, 128, (0, 2048, 4096, 8192, 12288, 12416), (128, 128, 256, 256, 2, 2), 12448, 1e-6
+)
 _HEADS = Heads(32, 8, 128, key_start=4096, value_start=5120, width=6144)
 _EXPERTS, _TOP_K = 8, 2
 
@@ -83,7 +89,12 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
     yield DequantizeProblem(hardware, (n, k), format, product.w_block, half)
     yield NormQuantizeProblem(inputs, half, None, has_residual=True)
     yield SiluQuantizeProblem(inputs, row_stride=2 * k)
-    yield RotaryProblem(hardware, 1, m, _HEADS, half, _HEADS.head_size, 1, 4096, True, False)
+    rotary = RotaryProblem(hardware, 1, m, _HEADS, half, 128, half, 1, 128, has_norms=False)
+    yield rotary
+    for batch in (1, 256):
+        step = replace(rotary, batch=batch, tokens=1)
+        yield AttendProblem(step, None, 128**-0.5, has_starts=True, has_mask=True)
+    yield DeltaProblem(hardware, 1, _DELTA_HEADS, 4, (*[half] * 6, torch.float32))
     yield RouteProblem(hardware, m, _EXPERTS, _TOP_K, True, half, torch.float32)
     yield SortProblem(hardware, m * _TOP_K, _EXPERTS, torch.int64)
     yield ScatterQuantizeProblem(inputs, _TOP_K)

@@ -1,6 +1,8 @@
 """Kernels for a CPU: those of the native core, then products made of torch's own kernels."""
 
 from riffle8.backends.cpu.add_rmsnorm_quantize import NativeNormQuantize
+from riffle8.backends.cpu.attend import NativeAttend
+from riffle8.backends.cpu.gated_delta import NativeGatedDelta
 from riffle8.backends.cpu.grouped_linear import GROUPED_KERNELS
 from riffle8.backends.cpu.linear import NativeLinear, NativeQuantizeLinear
 from riffle8.backends.cpu.linear_16bit import Native16BitLinear
@@ -14,6 +16,8 @@ KERNELS = (
     NativeNormQuantize(),
     NativeSiluQuantize(),
     NativeRotary(),
+    NativeAttend(),
+    NativeGatedDelta(),
     NativeQuantizeLinear(),
     NativeLinear(),
     IntegerLinear(),

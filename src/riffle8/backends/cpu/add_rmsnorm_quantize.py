@@ -8,7 +8,7 @@ from torch import Tensor
 
 from riffle8.backends.cpu import plans
 from riffle8.backends.cpu.core import Core
-from riffle8.backends.cpu.native import NativeKernel, address, out_of_memory
+from riffle8.backends.cpu.native import NativeKernel, address, optional_address, out_of_memory
 from riffle8.backends.cpu.quantize import scale_count, unsupported_quantizing
 from riffle8.backends.kernel import NormQuantizeLaunch
 from riffle8.problem import NormQuantizeProblem
@@ -32,7 +32,7 @@ class NativeNormQuantize(NativeKernel[NormQuantizeProblem, NormQuantizeLaunch]):
             c_int32,
         )
         target = problem.quantize
-        dtype, codes_dtype, columns = target.dtype, target.format.dtype, target.columns
+        dtype, codes_dtype, columns = target.dtype, target.out_dtype, target.columns
         smooth_dtype = problem.smooth_dtype or torch.float32
         elements, scales = math.prod(target.shape), scale_count(target)
         types = (plans.TYPES[each] for each in (dtype, problem.weight_dtype, smooth_dtype))
@@ -45,7 +45,7 @@ class NativeNormQuantize(NativeKernel[NormQuantizeProblem, NormQuantizeLaunch]):
             smooth: Tensor | None,
             total: Tensor | None,
             codes: Tensor,
-            scale: Tensor,
+            scale: Tensor | None,
             eps: float,
             weight_offset: float,
             amax_limit: float | None,
@@ -53,12 +53,12 @@ class NativeNormQuantize(NativeKernel[NormQuantizeProblem, NormQuantizeLaunch]):
             if run(
                 plan,
                 address("x", x, dtype, elements),
-                None if residual is None else address("residual", residual, dtype, elements),
+                optional_address("residual", residual, dtype, elements),
                 address("weight", weight, problem.weight_dtype, columns),
-                None if smooth is None else address("smooth", smooth, smooth_dtype, columns),
+                optional_address("smooth", smooth, smooth_dtype, columns),
                 None if residual is None else address("total", total, dtype, elements),
                 address("codes", codes, codes_dtype, elements),
-                address("scale", scale, torch.float32, scales),
+                optional_address("scale", scale, torch.float32, scales),
                 eps,
                 weight_offset,
                 amax_limit or math.inf,

@@ -42,6 +42,12 @@ def address(name: str, tensor: Tensor | None, dtype: torch.dtype, count: int) ->
     raise _mismatch(name, f"{count} contiguous {dtype} elements", tensor)
 
 
+def optional_address(
+    name: str, tensor: Tensor | None, dtype: torch.dtype, count: int
+) -> int | None:
+    return None if tensor is None else address(name, tensor, dtype, count)
+
+
 def rows_address(
     name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], span: int
 ) -> int:

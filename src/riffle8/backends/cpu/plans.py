@@ -7,9 +7,10 @@ from ctypes import POINTER, c_float, c_int32, c_int64, c_uint8
 import torch
 
 from riffle8.blocks import ceil_div
-from riffle8.formats import FORMATS
-from riffle8.problem import LinearProblem, QuantizeProblem
+from riffle8.formats import FORMATS, dtype_name
+from riffle8.problem import LinearProblem, QuantizeProblem, RotaryProblem
 
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu")
 OUT_OF_RANGE = 2  # a Status
 TYPES = {
     dtype: number
@@ -63,12 +64,53 @@ class NormPlan(ctypes.Structure):
     )
 
 
+_HEAD_SIZES = "query_heads key_heads head_size query_stride key_start value_start width"
+_HEAD_NUMBERS, _HEAD_FLAGS = "norm_eps norm_weight_offset", "pairs_neighbours normalizes_values"
+
+
 class RotaryPlan(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "batch tokens rotary_size angle_batch capacity"),
-        *_fields(c_int64, "query_heads key_heads head_size key_start value_start width"),
-        *_fields(c_float, "norm_eps norm_weight_offset"),
-        ("type", c_int32),
+        *_fields(c_int64, f"batch tokens rotary_size angle_batch angle_width {_HEAD_SIZES}"),
+        *_fields(c_float, _HEAD_NUMBERS),
+        *_fields(c_int32, f"{_HEAD_FLAGS} type angle_type"),
+    )
+
+
+class AttendPlan(ctypes.Structure):
+    _fields_ = (
+        ("rotary", RotaryPlan),
+        *_fields(c_int64, "page_tokens window"),
+        *_fields(c_float, "scale softcap"),
+        ("sinks_type", c_int32),
+    )
+
+
+class DeltaPlan(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "batch key_heads group key_size value_size width taps"),
+        *_fields(c_int64 * 6, "starts strides"),
+        ("norm_eps", c_float),
+        *_fields(c_int32, "type taps_type log_rate_type time_bias_type gain_type history_type"),
+    )
+
+
+def unknown_type(*dtypes: torch.dtype | None) -> str | None:
+    """As a reason to decline."""
+    unknown = (each for each in dtypes if each is not None and each not in TYPES)
+    return next((f"does not compute in {dtype_name(each)}" for each in unknown), None)
+
+
+def rotary_plan(problem: RotaryProblem) -> RotaryPlan:
+    names = f"{_HEAD_SIZES} {_HEAD_NUMBERS} {_HEAD_FLAGS}".split()
+    return RotaryPlan(
+        problem.batch,
+        problem.tokens,
+        problem.rotary_size,
+        problem.angle_batch,
+        problem.angle_width,
+        *(getattr(problem.heads, name) for name in names),
+        TYPES[problem.dtype],
+        TYPES[problem.angle_dtype],
     )
 
 
@@ -78,7 +120,7 @@ def quantizer(problem: QuantizeProblem) -> Quantizer:
         problem.columns,
         problem.block_columns,
         problem.block_rows,
-        TYPES[format.dtype],
+        TYPES[problem.out_dtype],
         format.mantissa_bits,
         format.bias,
         problem.scaling == "computed",

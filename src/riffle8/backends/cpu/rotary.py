@@ -1,6 +1,6 @@
-"""Rotary embedding and the cache write, in the native core."""
+"""Heads' norms and rotary embedding, in the native core."""
 
-import dataclasses
+from collections.abc import Callable
 from ctypes import POINTER, c_int32, c_void_p
 
 import torch
@@ -8,10 +8,20 @@ from torch import Tensor
 
 from riffle8.backends.cpu import plans
 from riffle8.backends.cpu.core import Core
-from riffle8.backends.cpu.native import NativeKernel, address, out_of_memory
-from riffle8.backends.kernel import RotaryLaunch
-from riffle8.formats import dtype_name
+from riffle8.backends.cpu.native import NativeKernel, address, optional_address, out_of_memory
+from riffle8.backends.kernel import RotaryLaunch, RotaryOperands
 from riffle8.problem import RotaryProblem
+
+
+def rotary_addresses(problem: RotaryProblem) -> Callable[[RotaryOperands], list[int | None]]:
+    heads, dtype = problem.heads, problem.dtype
+    angles = problem.angle_dtype, problem.angle_batch * problem.tokens * problem.angle_width
+    norm = dtype, heads.head_size
+    forms = (dtype, problem.batch * problem.tokens * heads.width), angles, angles, norm, norm
+    return lambda operands: [
+        optional_address(name, tensor, *form)
+        for name, tensor, form in zip(operands._fields, operands, forms, strict=True)
+    ]
 
 
 class NativeRotary(NativeKernel[RotaryProblem, RotaryLaunch]):
@@ -19,62 +29,22 @@ class NativeRotary(NativeKernel[RotaryProblem, RotaryLaunch]):
     solves = RotaryProblem
 
     def unsupported(self, problem: RotaryProblem) -> str | None:
-        heads = problem.heads
-        if problem.dtype not in plans.TYPES:
-            return f"does not compute in {dtype_name(problem.dtype)}"
-        starts = (0, heads.key_start, heads.value_start)
-        counts = (heads.query_heads, heads.key_heads, heads.key_heads)
-        for start, count in zip(starts, counts, strict=True):
-            if not 0 <= start <= heads.width - count * heads.head_size:
-                return "takes heads that lie within a row"
-        return None
+        return plans.unknown_type(problem.dtype, problem.angle_dtype)
 
     def prepare(self, problem: RotaryProblem, core: Core, device: torch.device) -> RotaryLaunch:
-        run = core.function("rotary", POINTER(plans.RotaryPlan), *[c_void_p] * 9, c_int32)
-        heads, dtype, size = problem.heads, problem.dtype, problem.heads.head_size
-        plan = plans.RotaryPlan(
-            problem.batch,
-            problem.tokens,
-            problem.rotary_size,
-            problem.angle_batch,
-            problem.capacity,
-            type=plans.TYPES[dtype],
-            **dataclasses.asdict(heads),
-        )
-        rows = problem.batch * problem.tokens
-        angles = problem.angle_batch * problem.tokens * problem.rotary_size
-        cached = problem.batch * heads.key_heads * problem.capacity * size
+        run = core.function("rotary", POINTER(plans.RotaryPlan), *[c_void_p] * 8, c_int32)
+        plan, inputs, dtype = plans.rotary_plan(problem), rotary_addresses(problem), problem.dtype
+        heads, rows = problem.heads, problem.batch * problem.tokens
 
-        def launch(
-            projected: Tensor,
-            cos: Tensor,
-            sin: Tensor,
-            query_norm: Tensor | None,
-            key_norm: Tensor | None,
-            position: Tensor | None,
-            queries: Tensor,
-            keys: Tensor,
-            values: Tensor,
-        ) -> None:
-            status = run(
+        def launch(operands: RotaryOperands, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+            if run(
                 plan,
-                address("projected", projected, dtype, rows * heads.width),
-                address("cos", cos, dtype, angles),
-                address("sin", sin, dtype, angles),
-                None if query_norm is None else address("query_norm", query_norm, dtype, size),
-                None if key_norm is None else address("key_norm", key_norm, dtype, size),
-                None if position is None else address("position", position, torch.int64, 1),
-                address("queries", queries, dtype, rows * heads.query_heads * size),
-                address("keys", keys, dtype, cached),
-                address("values", values, dtype, cached),
+                *inputs(operands),
+                address("queries", queries, dtype, rows * heads.query_heads * heads.head_size),
+                address("keys", keys, dtype, rows * heads.key_width),
+                address("values", values, dtype, rows * heads.key_width),
                 torch.get_num_threads(),
-            )
-            if status == plans.OUT_OF_RANGE:
-                raise IndexError(
-                    f"{problem.tokens} tokens from position {position} on do not fit "
-                    f"a cache of {problem.capacity}"
-                )
-            if status:
+            ):
                 raise out_of_memory(problem)
 
         return launch

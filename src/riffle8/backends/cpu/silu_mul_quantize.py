@@ -8,7 +8,13 @@ from torch import Tensor
 
 from riffle8.backends.cpu import plans
 from riffle8.backends.cpu.core import Core
-from riffle8.backends.cpu.native import NativeKernel, address, out_of_memory, rows_address
+from riffle8.backends.cpu.native import (
+    NativeKernel,
+    address,
+    optional_address,
+    out_of_memory,
+    rows_address,
+)
 from riffle8.backends.cpu.quantize import scale_count, unsupported_quantizing
 from riffle8.backends.kernel import SiluQuantizeLaunch
 from riffle8.problem import SiluQuantizeProblem
@@ -24,23 +30,25 @@ class NativeSiluQuantize(NativeKernel[SiluQuantizeProblem, SiluQuantizeLaunch]):
     def prepare(
         self, problem: SiluQuantizeProblem, core: Core, device: torch.device
     ) -> SiluQuantizeLaunch:
-        sizes = POINTER(plans.Quantizer), c_int64, c_int64, c_int32
+        sizes = POINTER(plans.Quantizer), c_int64, c_int64, c_int32, c_int32
         run = core.function("silu_mul_quantize", *sizes, *[c_void_p] * 4, c_float, c_int32)
         target = problem.quantize
-        dtype, codes_dtype, shape = target.dtype, target.format.dtype, target.shape
+        dtype, codes_dtype, shape = target.dtype, target.out_dtype, target.shape
         plan = plans.quantizer(target), target.rows, problem.row_stride, plans.TYPES[dtype]
+        activation = plans.ACTIVATIONS.index(problem.activation)
         elements, scales = math.prod(shape), scale_count(target)
         span = (target.rows - 1) * problem.row_stride + target.columns
 
         def launch(
-            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor, amax_limit: float | None
+            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor | None, amax_limit: float | None
         ) -> None:
             if run(
                 *plan,
+                activation,
                 rows_address("gate", gate, dtype, shape, span),
                 rows_address("up", up, dtype, shape, span),
                 address("codes", codes, codes_dtype, elements),
-                address("scale", scale, torch.float32, scales),
+                optional_address("scale", scale, torch.float32, scales),
                 amax_limit or math.inf,
                 torch.get_num_threads(),
             ):

@@ -1,6 +1,7 @@
 """Plain Triton kernels, for any NVIDIA or AMD GPU."""
 
 from riffle8.backends.gpu.add_rmsnorm_quantize import TritonNormQuantize
+from riffle8.backends.gpu.attend import TritonAttend
 from riffle8.backends.gpu.compute_scale import TritonScale
 from riffle8.backends.gpu.dequantize import TritonDequantize
 from riffle8.backends.gpu.experts import (
@@ -9,6 +10,7 @@ from riffle8.backends.gpu.experts import (
     TritonScatterQuantize,
     TritonSort,
 )
+from riffle8.backends.gpu.gated_delta import TritonGatedDelta
 from riffle8.backends.gpu.grouped_linear import TritonGroupedLinear
 from riffle8.backends.gpu.linear import TritonLinear
 from riffle8.backends.gpu.linear_split_k import TritonSplitLinear
@@ -25,6 +27,8 @@ KERNELS = (
     TritonNormQuantize(),
     TritonSiluQuantize(),
     TritonRotary(),
+    TritonAttend(),
+    TritonGatedDelta(),
     TritonSplitLinear(),
     TritonLinear(),
     TritonGroupedLinear(),

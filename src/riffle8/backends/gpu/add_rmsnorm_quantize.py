@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
-from riffle8.backends.gpu.quantize import declines_row_groups, warp_counts
+from riffle8.backends.gpu.quantize import declines_row_groups, result_arguments, warp_counts
 from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import NormQuantizeLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -44,7 +43,7 @@ def _add_rmsnorm_quantize_kernel(
     weight_ptr: tl.tensor,  # [columns]
     smooth_ptr: tl.tensor,  # [columns], or None
     total_ptr: tl.tensor,  # like x, or None
-    codes_ptr: tl.tensor,  # [rows, columns] bytes
+    codes_ptr: tl.tensor,  # [rows, columns] bytes, or floats if there is no scale
     scale_ptr: tl.tensor,  # [rows / rows_per_scale, groups_per_row] float32
     eps: tl.tensor,
     weight_offset: tl.tensor,
@@ -71,15 +70,19 @@ def _add_rmsnorm_quantize_kernel(
     y = wide * gain
     factor = tl.rsqrt(tl.sum(tl.sum(wide * wide, 1), 0) / C.columns + eps)
 
-    scales = scale_ptr + (row // rows_per_scale).to(tl.int64) * C.groups_per_row + group
-    if C.computes_scale:
-        # The factor is positive, so the maximum need not wait for it.
-        amax = tl.reduce(tl.abs(y), 1, larger, keep_dims=True) * factor
-        scale = scale_for(amax, amax_limit, C.encoding.format.qmax)
-        tl.store(scales, scale, group < C.groups_per_row)
+    if scale_ptr is None:
+        result = y * factor
     else:
-        scale = tl.load(scales, group < C.groups_per_row, 1.0)
-    tl.store(codes_ptr + start + column, encode(y * factor, scale, C.encoding), inside)
+        scales = scale_ptr + (row // rows_per_scale).to(tl.int64) * C.groups_per_row + group
+        if C.computes_scale:
+            # The factor is positive, so the maximum need not wait for it.
+            amax = tl.reduce(tl.abs(y), 1, larger, keep_dims=True) * factor
+            scale = scale_for(amax, amax_limit, C.encoding.format.qmax)
+            tl.store(scales, scale, group < C.groups_per_row)
+        else:
+            scale = tl.load(scales, group < C.groups_per_row, 1.0)
+        result = encode(y * factor, scale, C.encoding)
+    tl.store(codes_ptr + start + column, result, inside)
 
 
 class TritonNormQuantize(TritonKernel[NormQuantizeProblem, NormConfig, NormQuantizeLaunch]):
@@ -119,8 +122,7 @@ class TritonNormQuantize(TritonKernel[NormQuantizeProblem, NormConfig, NormQuant
             pointer(problem.weight_dtype, aligned=True),
             pointer(problem.smooth_dtype, aligned=True),
             with_residual,
-            pointer(torch.uint8, aligned=True),
-            pointer(torch.float32),
+            *result_arguments(inputs),
             FLOAT32,
             FLOAT32,
             FLOAT32 if inputs.amax_limit else None,
@@ -146,7 +148,7 @@ class TritonNormQuantize(TritonKernel[NormQuantizeProblem, NormConfig, NormQuant
             smooth: Tensor | None,
             total: Tensor | None,
             codes: Tensor,
-            scale: Tensor,
+            scale: Tensor | None,
             eps: float,
             weight_offset: float,
             amax_limit: float | None,

@@ -1,4 +1,4 @@
-"""Quantizing rows, or equal groups within rows: of x itself, or of `silu(x) * up`."""
+"""Quantizing rows, or equal groups within rows: of x itself, or of `activation(x) * up`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,15 @@ from riffle8.backends.gpu.codes import (
     scale_for,
     smaller,
 )
-from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import (
+    FLOAT32,
+    INT32,
+    Argument,
+    Program,
+    TritonKernel,
+    address,
+    pointer,
+)
 from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import QuantizeLaunch, SiluQuantizeLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -43,15 +51,24 @@ class _Constants:
     row_stride: int
     group_size: int
     groups_per_row: int
+    activation: str | None
     computes_scale: bool
     dependent_launch: bool
 
 
 @triton.jit
-def _values(x_ptr: tl.tensor, up_ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _values(
+    x_ptr: tl.tensor, up_ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     x = tl.load(x_ptr + offset, mask, 0.0).to(tl.float32)
     if up_ptr is not None:
-        x *= tl.sigmoid(x) * tl.load(up_ptr + offset, mask, 0.0).to(tl.float32)
+        if C.activation == "silu":
+            share = tl.sigmoid(x)
+        elif C.activation == "gelu_tanh":
+            share = tl.sigmoid(x * (x * x * 0.0713548163 + 1.5957691216))
+        else:
+            share = 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+        x *= share * tl.load(up_ptr + offset, mask, 0.0).to(tl.float32)
     return x
 
 
@@ -66,7 +83,9 @@ def _write_codes(
     zero_point: tl.tensor,
     ENCODING: tl.constexpr,
 ) -> None:
-    if zero_point is not None:
+    if scale is None:
+        codes = x
+    elif zero_point is not None:
         codes = encode_shifted(x, scale, zero_point, ENCODING)
     elif noise_ptr is not None:
         codes = encode_stochastically(x, scale, tl.load(noise_ptr + offset, mask), ENCODING)
@@ -106,12 +125,12 @@ def _quantize_kernel(
     lane = tl.arange(0, WIDTH)[None, :]
     source = row * C.row_stride + group * C.group_size + lane
 
-    x = _values(x_ptr, up_ptr, source, lane < valid)
-    zero_point = None
+    x = _values(x_ptr, up_ptr, source, lane < valid, C)
+    scale, zero_point = None, None
     if C.computes_scale:
         highest, lowest = x if SHIFTED else tl.abs(x), x
         for first in range(WIDTH, C.group_size, WIDTH):
-            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid)
+            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid, C)
             highest = larger(highest, piece if SHIFTED else tl.abs(piece))
             lowest = smaller(lowest, piece)
         above = tl.reduce(highest, 1, larger, keep_dims=True)
@@ -126,7 +145,7 @@ def _quantize_kernel(
         else:
             scale = scale_for(above, amax_limit, C.encoding.format.qmax)
         tl.store(scale_ptr + index, scale, exists)
-    else:
+    elif scale_ptr is not None:
         owner = row // rows_per_scale * C.groups_per_row + group
         scale = tl.load(scale_ptr + owner, exists, 1.0)
         if SHIFTED:
@@ -136,7 +155,7 @@ def _quantize_kernel(
         target = row * C.columns + group * C.group_size + lane
         _write_codes(codes_ptr, noise_ptr, target, lane < length, x, scale, zero_point, C.encoding)
         for first in range(WIDTH, C.group_size, WIDTH):
-            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid)
+            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid, C)
             mask = first + lane < length
             _write_codes(
                 codes_ptr, noise_ptr, target + first, mask, piece, scale, zero_point, C.encoding
@@ -159,7 +178,7 @@ class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunc
     def program(
         self, problem: QuantizeProblem, config: QuantizeConfig, *, codes: bool = True
     ) -> Program:
-        return _program(problem, config, problem.columns, gated=False, codes=codes)
+        return _program(problem, config, problem.columns, activation=None, codes=codes)
 
     def bind(
         self, problem: QuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
@@ -195,7 +214,9 @@ class TritonSiluQuantize(TritonKernel[SiluQuantizeProblem, QuantizeConfig, SiluQ
         return _configs(problem.quantize)
 
     def program(self, problem: SiluQuantizeProblem, config: QuantizeConfig) -> Program:
-        return _program(problem.quantize, config, problem.row_stride, gated=True, codes=True)
+        return _program(
+            problem.quantize, config, problem.row_stride, problem.activation, codes=True
+        )
 
     def bind(
         self, problem: SiluQuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
@@ -204,9 +225,9 @@ class TritonSiluQuantize(TritonKernel[SiluQuantizeProblem, QuantizeConfig, SiluQ
         programs, sizes = _programs(inputs, config), (inputs.rows, inputs.block_rows)
 
         def run(
-            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor, amax_limit: float | None
+            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor | None, amax_limit: float | None
         ) -> None:
-            tensors = gate.data_ptr(), up.data_ptr(), codes.data_ptr(), scale.data_ptr()
+            tensors = gate.data_ptr(), up.data_ptr(), codes.data_ptr(), address(scale)
             launch(programs, *tensors, None, None, None, amax_limit, *sizes)
 
         return run
@@ -220,6 +241,13 @@ def declines_row_groups(problem: QuantizeProblem) -> str | None:
     if problem.rows >= 2**31:
         return "counts rows in 32 bits"
     return None
+
+
+def result_arguments(problem: QuantizeProblem) -> tuple[Argument | None, Argument | None]:
+    """The types of the codes and of their scales."""
+    if problem.scaling == "none":
+        return pointer(problem.dtype, aligned=True), None
+    return pointer(torch.uint8, aligned=True), pointer(torch.float32)
 
 
 def warp_counts(elements: int, problem: QuantizeProblem) -> list[int]:
@@ -246,23 +274,30 @@ def _programs(problem: QuantizeProblem, config: QuantizeConfig) -> int:
 
 
 def _program(
-    problem: QuantizeProblem, config: QuantizeConfig, row_stride: int, *, gated: bool, codes: bool
+    problem: QuantizeProblem,
+    config: QuantizeConfig,
+    row_stride: int,
+    activation: str | None,
+    *,
+    codes: bool,
 ) -> Program:
     constants = _Constants(
         config,
-        Encoding.of(problem, exact=not gated),
+        Encoding.of(problem, exact=activation is None),
         problem.columns,
         row_stride,
         problem.block_columns,
         ceil_div(problem.columns, problem.block_columns),
+        activation,
         computes_scale=problem.scaling == "computed",
         dependent_launch=problem.hardware.dependent_launch,
     )
+    result, scale = result_arguments(problem)
     arguments = (
         pointer(problem.dtype, aligned=True),
-        pointer(problem.dtype if gated else None, aligned=True),
-        pointer(torch.uint8 if codes else None, aligned=True),
-        pointer(torch.float32),
+        pointer(problem.dtype if activation else None, aligned=True),
+        result if codes else None,
+        scale,
         pointer(torch.int32 if problem.zero_point else None),
         pointer(torch.int64 if problem.masks_rows else None),
         pointer(torch.float32 if problem.stochastic else None, aligned=True),

@@ -1,4 +1,4 @@
-"""Rotary embedding and the cache write, with one program for a few heads of one token."""
+"""Heads' norms and rotary embedding, with one program for a few heads of one token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,94 +8,152 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import INT32, Argument, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.tiles import await_inputs
-from riffle8.backends.kernel import RotaryLaunch
+from riffle8.backends.kernel import RotaryLaunch, RotaryOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import Heads, RotaryProblem
 
 
 @dataclass(frozen=True)
+class Turning:
+    """The constants of `load_angles` and `load_heads`."""
+
+    heads: Heads
+    rotary_size: int
+    angle_width: int
+    lanes: int  # a head's size, rounded up to a power of two that a matrix instruction takes
+
+    @staticmethod
+    def of(problem: RotaryProblem) -> "Turning":
+        lanes = max(next_power_of_two(problem.heads.head_size), 16)
+        return Turning(problem.heads, problem.rotary_size, problem.angle_width, lanes)
+
+
+def rotary_arguments(problem: RotaryProblem) -> tuple[Argument | None, ...]:
+    """The types of `RotaryOperands`."""
+    floats = pointer(problem.dtype, aligned=True)
+    angles = pointer(problem.angle_dtype if problem.rotary_size else None, aligned=True)
+    norm = floats if problem.has_norms else None
+    return floats, angles, angles, norm, norm
+
+
+@triton.jit
+def _partners(T: tl.constexpr) -> tl.tuple:
+    """For each lane: the other of its pair, the pair's number, and whether it is the first."""
+    HALF: tl.constexpr = max(T.rotary_size // 2, 1)
+    lane = tl.arange(0, T.lanes)[None, :]
+    if T.heads.pairs_neighbours:
+        partner, pair, is_first = lane ^ 1, lane // 2, lane % 2 == 0
+    else:
+        partner, pair, is_first = (lane + HALF) % (2 * HALF), lane % HALF, lane < HALF
+    return partner, pair, is_first
+
+
+@triton.jit
+def load_angles(
+    cos_ptr: tl.tensor, sin_ptr: tl.tensor, row: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    """What multiplies each lane, and what multiplies its partner."""
+    cos, sin = 1.0, 0.0
+    if T.rotary_size > 0:
+        _, pair, is_first = _partners(T)
+        turns = tl.arange(0, T.lanes)[None, :] < T.rotary_size
+        at = row.to(tl.int64) * T.angle_width + pair
+        cos = tl.load(cos_ptr + at, turns, 1.0).to(tl.float32)
+        sin = tl.load(sin_ptr + at, turns, 0.0).to(tl.float32)
+        sin = tl.where(is_first, -sin, sin)
+    return cos, sin
+
+
+@triton.jit
+def _inverse_rms(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / T.heads.head_size + T.heads.norm_eps)
+
+
+@triton.jit
+def load_heads(
+    source: tl.tensor,  # [rows, 1] pointers to query heads or key heads
+    exists: tl.tensor,  # like source
+    norm_ptr: tl.tensor,  # [head_size], or None
+    angles: tl.tuple,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, lanes]`, normalized and turned, with zeros past a head's end."""
+    lane = tl.arange(0, T.lanes)[None, :]
+    partner, _, _ = _partners(T)
+    inside, turns = lane < T.heads.head_size, lane < T.rotary_size
+    x = tl.load(source + lane, exists & inside, 0.0).to(tl.float32)
+    other = tl.load(source + partner, exists & turns, 0.0).to(tl.float32)
+    if norm_ptr is not None:
+        factor, offset = _inverse_rms(x, T), T.heads.norm_weight_offset
+        x *= factor * (tl.load(norm_ptr + lane, inside, 0.0).to(tl.float32) + offset)
+        other *= factor * (tl.load(norm_ptr + partner, turns, 0.0).to(tl.float32) + offset)
+    if T.rotary_size > 0:
+        x = x * angles[0] + other * angles[1]
+    return x.to(source.dtype.element_ty)
+
+
+@triton.jit
+def load_values(source: tl.tensor, exists: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    lane = tl.arange(0, T.lanes)[None, :]
+    v = tl.load(source + lane, exists & (lane < T.heads.head_size), 0.0)
+    if T.heads.normalizes_values:
+        wide = v.to(tl.float32)
+        v = (wide * _inverse_rms(wide, T)).to(v.dtype)
+    return v
+
+
+@dataclass(frozen=True)
 class RotaryConfig:
-    heads: int  # for each program
-    width: int  # a head's size, rounded up to a power of two
+    query_heads: int  # for each program
+    key_heads: int
+    programs_per_token: int
 
 
 @dataclass(frozen=True)
 class _Constants:
     config: RotaryConfig
-    heads: Heads
-    rotary_size: int
-    programs_per_token: int
+    turning: Turning
     dependent_launch: bool
 
 
 @triton.jit
 def _rotary_kernel(
-    projected_ptr: tl.tensor,  # [batch, tokens, width]
-    cos_ptr: tl.tensor,  # [angle_rows, rotary_size]
+    projected_ptr: tl.tensor,  # the operands are those of RotaryOperands
+    cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
-    query_norm_ptr: tl.tensor,  # [head_size], or None
+    query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
-    position_ptr: tl.tensor,  # one int64, or None
     queries_ptr: tl.tensor,  # [batch, tokens, query_heads, head_size]
-    keys_ptr: tl.tensor,  # [batch, key_heads, capacity, head_size]
+    keys_ptr: tl.tensor,  # [batch, key_heads, tokens, head_size]
     values_ptr: tl.tensor,
     tokens: tl.tensor,
     angle_rows: tl.tensor,
-    capacity: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    HEADS: tl.constexpr = C.heads
+    T: tl.constexpr = C.turning
+    HEADS: tl.constexpr = T.heads
     SIZE: tl.constexpr = HEADS.head_size
-    HALF: tl.constexpr = C.rotary_size // 2
     await_inputs(C.dependent_launch)
-    row, part = tl.program_id(0) // C.programs_per_token, tl.program_id(0) % C.programs_per_token
-    # Heads are numbered through the queries, then the keys, then the values.
-    head = part * C.config.heads + tl.arange(0, C.config.heads)[:, None]
-    is_query, is_value = head < HEADS.query_heads, head >= HEADS.query_heads + HEADS.key_heads
-    key_head = head - HEADS.query_heads - tl.where(is_value, HEADS.key_heads, 0)
-    start = tl.where(is_value, HEADS.value_start, HEADS.key_start) + key_head * SIZE
-    source = projected_ptr + row.to(tl.int64) * HEADS.width + tl.where(is_query, head * SIZE, start)
+    row = tl.program_id(0) // C.config.programs_per_token
+    part = tl.program_id(0) % C.config.programs_per_token
+    source, lane = projected_ptr + row.to(tl.int64) * HEADS.width, tl.arange(0, T.lanes)[None, :]
+    angles = load_angles(cos_ptr, sin_ptr, row % angle_rows, T)
 
-    lane = tl.arange(0, C.config.width)[None, :]
-    partner = tl.where(lane < HALF, lane + HALF, lane - HALF)
-    inside = (head < HEADS.query_heads + 2 * HEADS.key_heads) & (lane < SIZE)
-    turns = lane < C.rotary_size
-    given = tl.load(source + lane, inside, 0.0)
-    x = given.to(tl.float32)
-    other = tl.load(source + partner, inside & turns, 0.0).to(tl.float32)
-    angle = (row % angle_rows).to(tl.int64) * C.rotary_size + lane
-    cos = tl.load(cos_ptr + angle, turns, 1.0).to(tl.float32)
-    sin = tl.load(sin_ptr + angle, turns, 0.0).to(tl.float32)
-    if query_norm_ptr is not None:
-        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + HEADS.norm_eps)
-        x *= factor * _gain(query_norm_ptr, key_norm_ptr, is_query, lane, lane < SIZE, HEADS)
-        other *= factor * _gain(query_norm_ptr, key_norm_ptr, is_query, partner, turns, HEADS)
-    turned = (x * cos + tl.where(lane < HALF, -other, other) * sin).to(given.dtype)
+    head = part * C.config.query_heads + tl.arange(0, C.config.query_heads)[:, None]
+    exists = head < HEADS.query_heads
+    q = load_heads(source + head * HEADS.query_stride, exists, query_norm_ptr, angles, T)
+    place = (row.to(tl.int64) * HEADS.query_heads + head) * SIZE + lane
+    tl.store(queries_ptr + place, q, exists & (lane < SIZE))
 
-    slot = (row % tokens).to(tl.int64)
-    if position_ptr is not None:
-        slot += tl.load(position_ptr)
-    cached = (((row // tokens) * HEADS.key_heads + key_head).to(tl.int64) * capacity + slot) * SIZE
-    fits = inside & (slot >= 0) & (slot < capacity)
-    query = (row.to(tl.int64) * HEADS.query_heads + head) * SIZE
-    tl.store(queries_ptr + query + lane, turned, inside & is_query)
-    tl.store(keys_ptr + cached + lane, turned, fits & ~is_query & ~is_value)
-    tl.store(values_ptr + cached + lane, given, fits & is_value)
-
-
-@triton.jit
-def _gain(
-    query_norm_ptr: tl.tensor,
-    key_norm_ptr: tl.tensor,
-    is_query: tl.tensor,
-    lane: tl.tensor,
-    mask: tl.tensor,
-    HEADS: tl.constexpr,
-) -> tl.tensor:
-    query, key = tl.load(query_norm_ptr + lane, mask, 0.0), tl.load(key_norm_ptr + lane, mask, 0.0)
-    return tl.where(is_query, query, key).to(tl.float32) + HEADS.norm_weight_offset
+    head = part * C.config.key_heads + tl.arange(0, C.config.key_heads)[:, None]
+    exists = head < HEADS.key_heads
+    k = load_heads(source + HEADS.key_start + head * SIZE, exists, key_norm_ptr, angles, T)
+    v = load_values(source + HEADS.value_start + head * SIZE, exists, T)
+    place = ((row // tokens * HEADS.key_heads + head).to(tl.int64) * tokens + row % tokens) * SIZE
+    tl.store(keys_ptr + place + lane, k, exists & (lane < SIZE))
+    tl.store(values_ptr + place + lane, v, exists & (lane < SIZE))
 
 
 class TritonRotary(TritonKernel[RotaryProblem, RotaryConfig, RotaryLaunch]):
@@ -103,45 +161,33 @@ class TritonRotary(TritonKernel[RotaryProblem, RotaryConfig, RotaryLaunch]):
     solves = RotaryProblem
 
     def declines(self, problem: RotaryProblem) -> str | None:
-        if problem.dtype == torch.float64:
-            return "computes in float32"
-        return None
+        return "computes in float32" if problem.dtype == torch.float64 else None
 
     def default_config(self, problem: RotaryProblem) -> RotaryConfig:
-        width = next_power_of_two(problem.heads.head_size)
-        return RotaryConfig(max(2048 // width, 1), width)
+        heads = problem.heads
+        queries = max(2048 // Turning.of(problem).lanes, 1)
+        programs = ceil_div(heads.query_heads, queries)
+        return RotaryConfig(
+            queries, next_power_of_two(ceil_div(heads.key_heads, programs)), programs
+        )
 
     def program(self, problem: RotaryProblem, config: RotaryConfig) -> Program:
-        constants = _Constants(
-            config,
-            problem.heads,
-            problem.rotary_size,
-            _programs_per_token(problem, config),
-            problem.hardware.dependent_launch,
-        )
-        floats = pointer(problem.dtype, aligned=True)
-        norm = floats if problem.has_norms else None
-        position = pointer(torch.int64 if problem.has_position else None)
-        arguments = (*[floats] * 3, norm, norm, position, *[floats] * 3, *[INT32] * 3)
+        hardware, results = problem.hardware, [pointer(problem.dtype, aligned=True)] * 3
         return Program(
             _rotary_kernel,
-            arguments,
-            constants,
-            256 // problem.hardware.lanes,
-            dependent_launch=constants.dependent_launch,
+            (*rotary_arguments(problem), *results, INT32, INT32),
+            _Constants(config, Turning.of(problem), hardware.dependent_launch),
+            256 // hardware.lanes,
+            dependent_launch=hardware.dependent_launch,
         )
 
     def bind(
         self, problem: RotaryProblem, config: RotaryConfig, launch: Callable[..., None]
     ) -> RotaryLaunch:
-        programs = problem.batch * problem.tokens * _programs_per_token(problem, config)
-        sizes = (problem.tokens, problem.angle_batch * problem.tokens, problem.capacity)
+        grid = problem.batch * problem.tokens * config.programs_per_token
+        sizes = problem.tokens, problem.angle_batch * problem.tokens
 
-        def run(*tensors: Tensor | None) -> None:
-            launch(programs, *map(address, tensors), *sizes)
+        def run(operands: RotaryOperands, *results: Tensor) -> None:
+            launch(grid, *map(address, (*operands, *results)), *sizes)
 
         return run
-
-
-def _programs_per_token(problem: RotaryProblem, config: RotaryConfig) -> int:
-    return ceil_div(problem.heads.query_heads + 2 * problem.heads.key_heads, config.heads)

@@ -16,6 +16,14 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_product(DEPENDENT_LAUNCH: tl.constexpr) -> None:
+    """For a kernel that reads some of its operands early. The next starts only after the wait."""
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
 def tile_position(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
     """Walks the output in bands of rows, so that tiles in flight share their operands in L2."""
     first_row = tile // (_BAND * column_tiles) * _BAND

@@ -1,12 +1,14 @@
 """The definition of every operation, in PyTorch alone, and the last resort on any device."""
 
 from riffle8.backends.reference.add_rmsnorm_quantize import ReferenceNormQuantize
+from riffle8.backends.reference.attend import ReferenceAttend
 from riffle8.backends.reference.experts import (
     ReferenceCombine,
     ReferenceRoute,
     ReferenceScatterQuantize,
     ReferenceSort,
 )
+from riffle8.backends.reference.gated_delta import ReferenceGatedDelta
 from riffle8.backends.reference.grouped_linear import ReferenceGroupedLinear
 from riffle8.backends.reference.linear import ReferenceLinear
 from riffle8.backends.reference.quantize import (
@@ -24,6 +26,8 @@ KERNELS = (
     ReferenceNormQuantize(),
     ReferenceSiluQuantize(),
     ReferenceRotary(),
+    ReferenceAttend(),
+    ReferenceGatedDelta(),
     ReferenceLinear(),
     ReferenceGroupedLinear(),
     ReferenceRoute(),

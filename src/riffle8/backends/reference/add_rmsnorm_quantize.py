@@ -33,7 +33,7 @@ class ReferenceNormQuantize(UntunedKernel[NormQuantizeProblem, NormQuantizeLaunc
             smooth: Tensor | None,
             total: Tensor | None,
             codes: Tensor,
-            scale: Tensor,
+            scale: Tensor | None,
             eps: float,
             weight_offset: float,
             amax_limit: float | None,

@@ -66,12 +66,15 @@ def quantize(
     problem: QuantizeProblem,
     x: Tensor,
     codes: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     zero_point: Tensor | None,
     amax_limit: float | None,
     rows: Tensor | None,
     noise: Tensor | None,
 ) -> None:
+    if scale is None:  # a fused operation that keeps its floats
+        codes.copy_(x)
+        return
     shape, block = problem.shape, problem.block
     x, codes = _zero_invalid_rows(x.view(shape), rows), codes.view(shape)
     if problem.scaling == "computed" and zero_point is None:

@@ -1,5 +1,8 @@
 """The gated activation, and quantizing."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +10,12 @@ from torch import Tensor
 from riffle8.backends.kernel import SiluQuantizeLaunch, UntunedKernel
 from riffle8.backends.reference.quantize import quantize
 from riffle8.problem import SiluQuantizeProblem
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
 
 
 class ReferenceSiluQuantize(UntunedKernel[SiluQuantizeProblem, SiluQuantizeLaunch]):
@@ -20,9 +29,9 @@ class ReferenceSiluQuantize(UntunedKernel[SiluQuantizeProblem, SiluQuantizeLaunc
         self, problem: SiluQuantizeProblem, config: None, device: torch.device
     ) -> SiluQuantizeLaunch:
         def run(
-            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor, amax_limit: float | None
+            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor | None, amax_limit: float | None
         ) -> None:
-            y = (F.silu(gate.float()) * up).contiguous()
+            y = (_ACTIVATIONS[problem.activation](gate.float()) * up).contiguous()
             quantize(problem.quantize, y, codes, scale, None, amax_limit, None, None)
 
         return run

@@ -66,4 +66,13 @@ NOINLINE void widen_row(const void* from, Type type, int64_t columns, float* to)
     store(to + i, load_floats(element(from, type, i), type, columns - i));
 }
 
+NOINLINE void narrow_row(const float* from, int64_t columns, Type type, void* to) {
+  for (int64_t i = 0; i < columns; i += kLanes)
+    store_floats(element(to, type, i), type, load<F32>(from + i), columns - i);
+}
+
+NOINLINE float load_float(const void* first, Type type, int64_t index) {
+  return load_floats(element(first, type, index), type, 1)[0];
+}
+
 }  // namespace

@@ -1,5 +1,7 @@
 // Every kernel. This file is compiled once for each instruction set in ../build.py.
 #include "add_rmsnorm_quantize.h"
+#include "attend.h"
+#include "gated_delta.h"
 #include "linear_16bit.h"
 #include "linear_float.h"
 #include "linear_int8.h"
@@ -18,6 +20,8 @@
   EXPORT(recorded_##kernel, recorded<kernel>)
 
 EXPORT_KERNEL(add_rmsnorm_quantize);
+EXPORT_KERNEL(attend);
+EXPORT_KERNEL(gated_delta);
 EXPORT_KERNEL(linear_16bit);
 EXPORT_KERNEL(linear_float);
 EXPORT_KERNEL(linear_int8);

@@ -7,12 +7,14 @@ enum Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kE4m3, kE5m2, kE4m3F
 
 enum Status : int32_t { kDone, kOutOfMemory, kOutOfRange };
 
+enum Activation : int32_t { kSilu, kGeluTanh, kGelu };
+
 // How one row of floats becomes codes.
 struct Quantizer {
   int64_t columns;
   int64_t group;       // columns that share a scale
   int64_t block_rows;  // rows that share a scale; 1 if it is computed
-  Type format;
+  Type format;         // a float type leaves the row unscaled
   int32_t mantissa_bits, exponent_bias;
   int32_t computes_scale;
   float qmax, lowest, highest;
@@ -42,8 +44,24 @@ struct NormPlan {
 
 // As in problem.py's RotaryProblem and Heads.
 struct RotaryPlan {
-  int64_t batch, tokens, rotary_size, angle_batch, capacity;
-  int64_t query_heads, key_heads, head_size, key_start, value_start, width;
+  int64_t batch, tokens, rotary_size, angle_batch, angle_width;
+  int64_t query_heads, key_heads, head_size, query_stride, key_start, value_start, width;
   float norm_eps, norm_weight_offset;
-  Type type;
+  int32_t pairs_neighbours, normalizes_values;
+  Type type, angle_type;
+};
+
+struct AttendPlan {
+  RotaryPlan rotary;
+  int64_t page_tokens, window;
+  float scale, softcap;  // a softcap of 0 is none
+  Type sinks_type;
+};
+
+// As in problem.py's DeltaProblem and DeltaHeads.
+struct DeltaPlan {
+  int64_t batch, key_heads, group, key_size, value_size, width, taps;
+  int64_t starts[6], strides[6];
+  float norm_eps;
+  Type type, taps_type, log_rate_type, time_bias_type, gain_type, history_type;
 };

@@ -122,6 +122,10 @@ INLINE Status quantize_rows(const Quantizer& q, int64_t rows, uint8_t* codes, fl
     float* values = floats[thread_number()];
     const int64_t first = row / q.block_rows * groups;
     produce(row, values);
+    if (q.format < kInt8) {
+      narrow_row(values, q.columns, q.format, element(codes, q.format, row * q.columns));
+      continue;
+    }
     quantize_row(q, values, codes + row * q.columns, scale + first,
                  zero_point ? zero_point + first : nullptr, amax_limit);
   }

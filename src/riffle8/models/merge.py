@@ -1,13 +1,13 @@
 """Joining projections of the same input into one weight, of which each stays a view."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from riffle8.blocks import ceil_div, round_up
-from riffle8.models.fusion.probe import require
+from riffle8.models.call import require
 from riffle8.nn.linear import Linear
 from riffle8.ops.storage import Storage
 from riffle8.tensor import PackedTensor, storage_of
@@ -16,20 +16,25 @@ _JOINED = ("packed", "scale", "code_sums")
 _TALLEST_BLOCK = 256  # each part is padded to whole blocks
 
 
-@dataclass(frozen=True)
-class Merged:
-    weight: Storage
-    bias: Tensor | None
-    starts: tuple[
-        int, ...
-    ]  # each part's first row; rows between parts give outputs that no one reads
+# Each part's first row and its number of rows. Those between parts give outputs that no one reads.
+Spans = tuple[tuple[int, int], ...]
 
 
-def merge(layers: Sequence[Linear]) -> Merged:
+def merge_floats(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None, Spans]:
+    kinds = {(each.weight.dtype, each.weight.device, each.bias is None) for each in layers}
+    require(len(kinds) == 1, "they differ in dtype or in bias")
+    sizes = [len(layer.weight) for layer in layers]
+    starts = list(itertools.accumulate(sizes[:-1], initial=0))
+    weight = _join_parameters([layer.weight for layer in layers], starts)
+    return weight, _join_biases(layers, starts), tuple(zip(starts, sizes, strict=True))
+
+
+def merge(layers: Sequence[Linear]) -> tuple[Storage, Tensor | None, Spans]:
     """One weight with the codes and scales of all. Layers that are merged already do not move."""
     parts = [storage_of(layer.weight) for layer in layers]  # type: ignore[arg-type]
     if len(parts) == 1:
-        return Merged(parts[0], layers[0].bias, (0,))
+        return parts[0], layers[0].bias, ((0, parts[0].shape[0]),)
+    require(all(part.scale is not None for part in parts), "they have no scales")
     parts = _in_one_block(parts)
     _check_alike(layers, parts)
     first = parts[0]
@@ -37,7 +42,7 @@ def merge(layers: Sequence[Linear]) -> Merged:
     spec = first.spec._replace(block="row") if first.spec.block == "tensor" else first.spec
     block_rows = 1 if spec.block == "row" else first.block[0]
     is_tall = spec.block == "column" or block_rows > _TALLEST_BLOCK
-    require(not is_tall, "its projections' scales span too many rows to be merged")
+    require(not is_tall, "their scales span too many rows to be merged")
 
     step, starts = math.lcm(first.layout.tile_rows, block_rows), [0]
     for part in parts[:-1]:
@@ -55,14 +60,25 @@ def merge(layers: Sequence[Linear]) -> Merged:
         moved = part._replace(spec=spec, **dict(zip(_JOINED, views, strict=True)))  # type: ignore[arg-type]
         PackedTensor.__init__(layer.weight, moved, layer.weight.dtype)  # type: ignore[arg-type]
 
-    bias = None
-    if layers[0].bias is not None:
-        bias, bias_views = _join([layer.bias.data for layer in layers], starts, 0)
-        for layer, view in zip(layers, bias_views, strict=True):
-            layer.bias.data = view
     shape = (starts[-1] + parts[-1].shape[0], first.shape[1])
     weight = first._replace(shape=shape, spec=spec, packed=packed, scale=scale, code_sums=code_sums)
-    return Merged(weight, bias, tuple(starts))
+    spans = tuple((start, part.shape[0]) for start, part in zip(starts, parts, strict=True))
+    return weight, _join_biases(layers, starts), spans
+
+
+def _join_biases(layers: Sequence[nn.Linear], starts: Sequence[int]) -> Tensor | None:
+    if layers[0].bias is None:
+        return None
+    return _join_parameters([layer.bias for layer in layers], starts)
+
+
+def _join_parameters(parameters: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
+    if len(parameters) == 1:
+        return parameters[0]
+    whole, views = _join([each.data for each in parameters], starts, 0)
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.data = view
+    return whole
 
 
 def _in_one_block(parts: list[Storage]) -> list[Storage]:
@@ -85,11 +101,9 @@ def _check_alike(layers: Sequence[Linear], parts: Sequence[Storage]) -> None:
         bias = None if layer.bias is None else (layer.bias.dtype, layer.bias.device)
         return part.spec, part.shape[1], part.packed.dtype, part.packed.device, bias
 
-    require(len(set(map(kind, layers, parts))) == 1, "its projections differ in scheme or in bias")
-    require(not parts[0].packed.is_meta, "its weights hold no values")
-    require(len({part.rule for part in parts}) == 1, "its projections have different input scales")
-    are_tied = len({id(layer.weight) for layer in layers}) < len(layers)
-    require(not are_tied, "its projections share a weight")
+    require(len(set(map(kind, layers, parts))) == 1, "they differ in scheme or in bias")
+    require(not parts[0].packed.is_meta, "their weights hold no values")
+    require(len({part.rule for part in parts}) == 1, "they have different input scales")
 
 
 def _scale_rows(part: Storage, block_rows: int) -> Tensor:

@@ -1,0 +1,352 @@
+"""One token's attention over a paged cache, in one launch with its rotary embedding and write.
+
+The query heads that share a key head are the rows of one matrix product, so each key is read once.
+A long sequence is split among programs. The last of them to finish adds their parts, in a fixed
+order, so the same call gives the same bits. How many take part is decided on the device, from the
+sequence's own length: a captured launch suits any length, and padding costs nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.rotary import (
+    Turning,
+    load_angles,
+    load_heads,
+    load_values,
+    rotary_arguments,
+)
+from riffle8.backends.gpu.tiles import await_product
+from riffle8.backends.kernel import AttendLaunch, AttendOperands, RotaryOperands
+from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.pages import PAGE_TOKENS
+from riffle8.problem import AttendProblem
+
+_ROWS = tl.constexpr(16)  # the fewest that a matrix instruction takes
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_LOG2_E = tl.constexpr(math.log2(math.e))  # logits are kept in base 2
+_HIDDEN = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
+_MOST_SPLITS = 64
+_WIDEST_HEAD = 512
+
+
+@dataclass(frozen=True)
+class AttendConfig:
+    block: int  # tokens at a time; it divides a page
+    warps: int
+    stages: int
+    early: bool  # fetch a first block while the projection is still being computed
+    splits: int = 1  # the most programs for one key head of one sequence
+    fewest_blocks: int = 1  # for a split; fewer would save less than adding the parts costs
+
+
+@dataclass(frozen=True)
+class _Constants:
+    config: AttendConfig
+    turning: Turning
+    group: int
+    row_tiles: int  # of a group
+    kept_rows: int  # of a tile, in a split's part
+    parts_at_once: int
+    softcap: float | None
+    dependent_launch: bool
+
+
+@triton.jit
+def _page_rows(
+    table_ptr: tl.tensor, token: tl.tensor, owner: tl.tensor, like: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """Pointers to a token's key and value. `owner` counts through sequences and key heads."""
+    entry = table_ptr + token // _PAGE * 4  # a PageEntry
+    offset = (owner * tl.load(entry + 3) + token - tl.load(entry + 2)) * C.turning.heads.head_size
+    keys = tl.multiple_of(tl.load(entry).to(like.dtype), 16)
+    values = tl.multiple_of(tl.load(entry + 1).to(like.dtype), 16)
+    return keys + offset, values + offset
+
+
+@triton.jit
+def _fetch(
+    table_ptr: tl.tensor,
+    mask_row: tl.tensor,  # or None
+    first: tl.tensor,
+    span: tl.tuple,
+    owner: tl.tensor,
+    like: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """A block of keys and values, and which of them count. Only those in `span` are read."""
+    SIZE: tl.constexpr = C.turning.heads.head_size
+    keys, values = _page_rows(table_ptr, first, owner, like, C)
+    row, lane = tl.arange(0, C.config.block), tl.arange(0, C.turning.lanes)[None, :]
+    is_seen = (first + row >= span[0]) & (first + row < span[1])
+    at, is_read = row[:, None] * SIZE + lane, is_seen[:, None] & (lane < SIZE)
+    k, v = tl.load(keys + at, is_read, 0.0), tl.load(values + at, is_read, 0.0)
+    if mask_row is not None:
+        is_seen &= tl.load(mask_row + first + row, is_seen, 0) != 0
+    return k, v, is_seen
+
+
+@triton.jit
+def _logits(products: tl.tensor, scale: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.softcap is None:
+        logits = products * (scale * _LOG2_E)
+    else:
+        tanh = 2 * tl.sigmoid(products * (2 * scale / C.softcap)) - 1
+        logits = tanh * (C.softcap * _LOG2_E)
+    return logits
+
+
+@triton.jit
+def _absorb(
+    sums: tl.tuple, q: tl.tensor, block: tl.tuple, scale: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The running softmax: its largest logit, its denominator and its numerator."""
+    top, total, y = sums
+    k, v, is_seen = block
+    logits = _logits(tl.dot(q, k.T, input_precision="ieee"), scale, C)
+    logits = tl.where(is_seen[None, :], logits, float("-inf"))
+    higher = tl.maximum(top, tl.max(logits, 1))
+    weights, fade = tl.exp2(logits - higher[:, None]), tl.exp2(top - higher)
+    y = tl.dot(weights.to(v.dtype), v, y * fade[:, None], input_precision="ieee")
+    return higher, total * fade + tl.sum(weights, 1), y
+
+
+@triton.jit
+def _add_parts(parts: tl.tensor, logs: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Other SMs have just written these, so the loads pass this one's cache."""
+    KEPT: tl.constexpr = C.kept_rows
+    LANES: tl.constexpr = C.turning.lanes
+    top, total = tl.full([KEPT], _HIDDEN, tl.float32), tl.zeros([KEPT], tl.float32)
+    y = tl.zeros([KEPT, LANES], tl.float32)
+    for first in tl.range(0, count, C.parts_at_once, num_stages=1):
+        split = first + tl.arange(0, C.parts_at_once)[:, None]
+        slot, exists = split * KEPT + tl.arange(0, KEPT)[None, :], split < count
+        log = tl.load(logs + slot, exists, float("-inf"), cache_modifier=".cg")
+        at = slot[:, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
+        each = tl.load(parts + at, exists[:, :, None], 0.0, cache_modifier=".cg")
+        higher = tl.maximum(top, tl.max(log, 0))
+        weights, fade = tl.exp2(log - higher[None, :]), tl.exp2(top - higher)
+        y = y * fade[:, None] + tl.sum(each * weights[:, :, None], 0)
+        top, total = higher, total * fade + tl.sum(weights, 0)
+    return y / total[:, None]
+
+
+@triton.jit
+def _store(
+    out_row: tl.tensor, source: tl.tensor, y: tl.tensor, tile: tl.tensor, C: tl.constexpr
+) -> None:
+    """`out_row` and `source` point to the group's first head."""
+    HEADS: tl.constexpr = C.turning.heads
+    member = tile * _ROWS + tl.arange(0, y.shape[0])[:, None]
+    lane = tl.arange(0, C.turning.lanes)[None, :]
+    inside = (member < C.group) & (lane < HEADS.head_size)
+    if HEADS.gated:
+        gate = tl.load(source + member * HEADS.query_stride + HEADS.head_size + lane, inside, 0.0)
+        y *= tl.sigmoid(gate.to(tl.float32))
+    tl.store(out_row + member * HEADS.head_size + lane, y, inside)
+
+
+@triton.jit
+def _attend_kernel(
+    projected_ptr: tl.tensor,  # the operands are those of RotaryOperands and AttendOperands
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    query_norm_ptr: tl.tensor,
+    key_norm_ptr: tl.tensor,
+    query_scale_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    position_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [batch, query_heads, head_size]
+    parts_ptr: tl.tensor,  # float32 [teams, splits, kept_rows, lanes], then as many logarithms
+    scale: tl.tensor,
+    window: tl.tensor,
+    mask_length: tl.tensor,
+    angle_batch: tl.tensor,
+    teams: tl.tensor,  # a team of programs takes one tile of one group of one sequence
+    splits: tl.tensor,
+    fewest_blocks: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    T: tl.constexpr = C.turning
+    HEADS: tl.constexpr = T.heads
+    SIZE: tl.constexpr = HEADS.head_size
+    BLOCK: tl.constexpr = C.config.block
+    team, split = tl.program_id(0) % teams, tl.program_id(0) // teams
+    owner, tile = team // C.row_tiles, team % C.row_tiles
+    sequence, key_head = owner // HEADS.key_heads, owner % HEADS.key_heads
+
+    # Up to the wait, only what was written before the projection's kernel began may be read.
+    position = tl.load(position_ptr).to(tl.int32)
+    oldest = tl.maximum(position - window + 1, 0)
+    if starts_ptr is not None:
+        oldest = tl.minimum(
+            tl.maximum(oldest, tl.load(starts_ptr + sequence).to(tl.int32)), position
+        )
+    blocks = tl.cdiv(position, BLOCK) - oldest // BLOCK
+    share = tl.maximum(tl.cdiv(blocks, splits), fewest_blocks)
+    working = tl.maximum(tl.cdiv(blocks, share), 1)
+    if split >= working:
+        return
+    first = (oldest // BLOCK + split * share) * BLOCK
+    span = oldest, tl.minimum(first + share * BLOCK, position)
+    mask_row = None if mask_ptr is None else mask_ptr + sequence.to(tl.int64) * mask_length
+    angles = load_angles(cos_ptr, sin_ptr, sequence % angle_batch, T)
+    if query_scale_ptr is not None:
+        scale *= tl.load(query_scale_ptr + sequence)
+    new_key, new_value = _page_rows(table_ptr, position, owner, projected_ptr, C)
+    if C.config.early:
+        block = _fetch(table_ptr, mask_row, first, span, owner, projected_ptr, C)
+    await_product(C.dependent_launch)
+
+    member, lane = tile * _ROWS + tl.arange(0, _ROWS), tl.arange(0, T.lanes)[None, :]
+    row = projected_ptr + sequence.to(tl.int64) * HEADS.width
+    queries = row + key_head * (C.group * HEADS.query_stride)
+    exists = (member < C.group)[:, None]
+    q = load_heads(
+        queries + member[:, None] * HEADS.query_stride, exists, query_norm_ptr, angles, T
+    )
+
+    # The first split begins its softmax with the new token and the sink.
+    own = row + key_head * SIZE + tl.zeros([1, 1], tl.int32)
+    is_first = tl.full([1, 1], split, tl.int32) == 0
+    k = load_heads(own + HEADS.key_start, is_first, key_norm_ptr, angles, T)
+    v = load_values(own + HEADS.value_start, is_first, T)
+    tl.store(new_key + lane, k, is_first & (tile == 0) & (lane < SIZE))
+    tl.store(new_value + lane, v, is_first & (tile == 0) & (lane < SIZE))
+    counts = split == 0
+    if mask_ptr is not None:
+        counts &= tl.load(mask_row + position) != 0
+    logit = _logits(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, C)
+    logit, sink = tl.where(counts, logit, float("-inf")), float("-inf")
+    if sinks_ptr is not None:
+        has_sink = (member < C.group) & (split == 0)
+        sink = tl.load(sinks_ptr + key_head * C.group + member, has_sink, float("-inf"))
+        sink = sink.to(tl.float32) * _LOG2_E
+    top = tl.maximum(tl.maximum(logit, sink), _HIDDEN)
+    weight = tl.exp2(logit - top)
+    sums = top, weight + tl.exp2(sink - top), weight[:, None] * v.to(tl.float32)
+
+    if C.config.early:
+        sums = _absorb(sums, q, block, scale, C)
+        first += BLOCK
+    for token in range(first, span[1], BLOCK):
+        later = _fetch(table_ptr, mask_row, token, span, owner, projected_ptr, C)
+        sums = _absorb(sums, q, later, scale, C)
+    top, total, y = sums
+    total = tl.maximum(total, 1e-30)  # a sequence may see nothing at all
+    y /= total[:, None]
+
+    out_row = out_ptr + owner.to(tl.int64) * (C.group * SIZE)
+    if working == 1:
+        _store(out_row, queries, y, tile, C)
+    else:
+        KEPT: tl.constexpr = C.kept_rows
+        first_slot = team.to(tl.int64) * splits * KEPT
+        parts = parts_ptr + first_slot * T.lanes
+        logs = parts_ptr + teams.to(tl.int64) * splits * (KEPT * T.lanes) + first_slot
+        slot, is_kept = split * KEPT + tl.arange(0, _ROWS), tl.arange(0, _ROWS) < KEPT
+        tl.store(parts + slot[:, None] * T.lanes + lane, y, is_kept[:, None])
+        tl.store(logs + slot, top + tl.log2(total), is_kept)
+        tl.debug_barrier()  # one thread counts, for the stores of all
+        if tl.atomic_add(counters_ptr + team, 1) == working - 1:
+            tl.store(counters_ptr + team, 0)
+            _store(out_row, queries, _add_parts(parts, logs, working, C), tile, C)
+
+
+class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
+    name = "gpu.attend"
+    solves = AttendProblem
+
+    def declines(self, problem: AttendProblem) -> str | None:
+        if problem.rotary.dtype == torch.float64:
+            return "computes in float32"
+        if problem.rotary.heads.head_size > _WIDEST_HEAD:
+            return f"takes heads of up to {_WIDEST_HEAD} elements"
+        return None
+
+    def default_config(self, problem: AttendProblem) -> AttendConfig:
+        return self.configs(problem)[0]
+
+    def configs(self, problem: AttendProblem) -> Sequence[AttendConfig]:
+        hardware, teams = problem.hardware, _teams(problem)
+        token_bytes = 2 * Turning.of(problem.rotary).lanes * problem.rotary.dtype.itemsize
+        stages = 3 if hardware.vendor == "nvidia" else 1
+
+        def fitted(block_bytes: int, warps: int, early: bool, per_processor: int) -> AttendConfig:
+            room = 1 << (hardware.shared_memory // (stages + 1)).bit_length() - 1
+            block = min(max(min(block_bytes, room) // token_bytes, 16), PAGE_TOKENS)
+            fitting = max(min(hardware.shared_memory // (block * token_bytes) - 1, stages), 1)
+            splits = min(ceil_div(per_processor * hardware.processors, teams), _MOST_SPLITS)
+            fewest = 1 if early else 256 // block
+            return AttendConfig(block, warps * 32 // hardware.lanes, fitting, early, splits, fewest)
+
+        # A few programs are waited for, so each wants its first keys early and many threads. Many
+        # are bound by memory, and want several on a processor.
+        few, many = fitted(65536, 8, True, 1), fitted(32768, 4, False, 4)
+        return [few, many] if 2 * teams <= hardware.processors else [many, few]
+
+    def program(self, problem: AttendProblem, config: AttendConfig) -> Program:
+        rotary, turning = problem.rotary, Turning.of(problem.rotary)
+        kept = _kept_rows(problem)
+        constants = _Constants(
+            replace(config, splits=1, fewest_blocks=1),  # which only the launch needs
+            turning,
+            rotary.heads.group,
+            ceil_div(rotary.heads.group, _ROWS.value),
+            kept,
+            min(max(8192 // (kept * turning.lanes), 1), 16),
+            problem.softcap,
+            problem.hardware.dependent_launch,
+        )
+        arguments = (
+            *rotary_arguments(rotary),
+            pointer(torch.float32 if problem.has_query_scale else None),
+            pointer(problem.sinks_dtype),
+            pointer(torch.int64),
+            pointer(torch.int64),
+            pointer(torch.int32),
+            pointer(torch.int64 if problem.has_starts else None),
+            pointer(torch.uint8 if problem.has_mask else None),
+            pointer(rotary.dtype, aligned=True),
+            pointer(torch.float32, aligned=True),
+            FLOAT32,
+            *[INT32] * 6,
+        )
+        overlaps = constants.dependent_launch
+        return Program(_attend_kernel, arguments, constants, config.warps, config.stages, overlaps)
+
+    def bind(
+        self, problem: AttendProblem, config: AttendConfig, launch: Callable[..., None]
+    ) -> AttendLaunch:
+        teams, window = _teams(problem), min(problem.window or 2**30, 2**30)
+        grid, lanes = teams * config.splits, Turning.of(problem.rotary).lanes
+        floats = grid * _kept_rows(problem) * (lanes + 1) if config.splits > 1 else 1
+        sizes = problem.rotary.angle_batch, teams, config.splits, config.fewest_blocks
+
+        def run(inputs: RotaryOperands, operands: AttendOperands, out: Tensor) -> None:
+            parts = out.new_empty(floats, dtype=torch.float32)
+            mask_length = 0 if operands.mask is None else operands.mask.shape[1]
+            tensors = map(address, (*inputs, *operands, out, parts))
+            launch(grid, *tensors, problem.scale, window, mask_length, *sizes)
+
+        return run
+
+
+def _teams(problem: AttendProblem) -> int:
+    heads = problem.rotary.heads
+    return problem.rotary.batch * heads.key_heads * ceil_div(heads.group, _ROWS.value)
+
+
+def _kept_rows(problem: AttendProblem) -> int:
+    return min(next_power_of_two(problem.rotary.heads.group), _ROWS.value)

@@ -1,0 +1,132 @@
+"""What the parts of a decoder share during one pass, and how a part that is not fused is called."""
+
+import functools
+import inspect
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from riffle8.ops.target import Target
+from riffle8.runtime.cache import CACHE_NAMES, Step
+
+
+class NotFusableError(Exception):
+    """Its text completes "not fused, because"."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NotFusableError(reason)
+
+
+class Operand(NamedTuple):
+    """A projection's input: floats, or codes with their scales."""
+
+    values: Tensor
+    scale: Tensor | None = None
+
+
+class Place(NamedTuple):
+    """Of a layer in its stack."""
+
+    number: int
+    kind: str  # one of transformers' `layer_types`
+    angles: Hashable  # which of a call's it takes; None if it is given none
+
+
+@dataclass
+class Call:
+    dtype: torch.dtype
+    cache: Any
+    past: int | Tensor  # how many tokens the cache held before
+    step: Step | None  # if this is one token, which attends to pages
+    position_ids: Tensor | None
+    masks: dict[str, Any]  # by kind of layer
+    angles: dict[Hashable, Any]
+    options: dict[str, Any]  # the caller's own, for whatever is called
+    per_layer_inputs: Tensor | None = None
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # made by one layer for the rest
+
+    def piece(self, start: int, end: int) -> "Call":
+        """For some of its tokens, once those before them have run."""
+
+        def cut(angles: Any) -> Any:
+            return (
+                angles[..., start:end, :] if isinstance(angles, Tensor) else tuple(map(cut, angles))
+            )
+
+        positions, inputs = (
+            None if each is None else each[:, start:end]
+            for each in (self.position_ids, self.per_layer_inputs)
+        )
+        angles = {key: cut(each) for key, each in self.angles.items()}
+        return Call(
+            self.dtype,
+            self.cache,
+            self.past + start,
+            None,
+            positions,
+            {},
+            angles,
+            self.options,
+            inputs,
+        )
+
+    def arguments_for(self, module: nn.Module, place: Place) -> dict[str, Any]:
+        arguments = {"attention_mask": self.masks[place.kind], cache_name(type(module)): self.cache}
+        names = parameter_names(type(module))
+        if place.kind != "linear_attention" or "position_embeddings" in names:
+            arguments["position_embeddings"] = self.angles.get(place.angles)
+            arguments["position_ids"] = self.position_ids
+        if "shared_kv_states" in names:
+            arguments["shared_kv_states"] = self.shared.setdefault("keys and values", {})
+        if "per_layer_input" in names and self.per_layer_inputs is not None:
+            arguments["per_layer_input"] = self.per_layer_inputs[:, :, place.number]
+        return self.options | arguments
+
+
+class Part(Protocol):
+    """Attention, another mixer of tokens, or an MLP. Its text is its line in `r8.explain`."""
+
+    def target(self, call: Call) -> Target | None:
+        """What its input is to be quantized to. None stands for floats."""
+
+    def __call__(self, x: Operand, call: Call) -> Tensor: ...
+
+
+class CalledPart:
+    def __init__(self, module: nn.Module, place: Place | None, reason: str) -> None:
+        """An MLP has no place: it takes its input alone."""
+        self._module, self._place, self._reason = module, place, reason
+
+    def target(self, call: Call) -> None:
+        return None
+
+    def __call__(self, x: Operand, call: Call) -> Tensor:
+        if self._place is None:
+            return first_result(self._module(x.values)).view(x.values.shape)
+        arguments = call.arguments_for(self._module, self._place)
+        return first_result(self._module(hidden_states=x.values, **arguments))
+
+    def __str__(self) -> str:
+        return f"not fused, because {self._reason}"
+
+
+def first_result(results: Any) -> Tensor:
+    return results[0] if isinstance(results, tuple) else results
+
+
+@functools.cache
+def parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
+    """Of its `forward`. A wrapper that takes anything has none."""
+    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+
+
+def cache_name(kind: type[nn.Module]) -> str:
+    """transformers has changed it, and takes the old name for a while."""
+    names = parameter_names(kind)
+    return next((each for each in CACHE_NAMES if each in names), "past_key_values")

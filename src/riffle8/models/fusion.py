@@ -1,0 +1,80 @@
+"""Putting a model on the fast path: its stacks on the decoder, and its decoding steps in graphs.
+
+The functions import transformers only once they meet one of its models.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from riffle8.host_memory import release_freed_memory
+from riffle8.models.families import FAMILIES
+from riffle8.runtime.stand_in import StandIn, remove_stand_ins
+
+
+def fuse_model(model: nn.Module) -> None:
+    for _, module in reversed(list(_transformers_models(model))):
+        install_stand_ins(module)
+        if plan := getattr(vars(module).get("forward"), "plan", None):
+            plan()
+            release_freed_memory()
+
+
+def install_stand_ins(model: nn.Module, fuses: bool = True) -> None:
+    """On one of transformers' models, which need not have its modules yet."""
+    from transformers import GenerationMixin
+
+    from riffle8.models.fused_forward import FusedForward
+    from riffle8.runtime.generation import capture_steps
+
+    if isinstance(model, GenerationMixin):
+        capture_steps(model)
+    elif fuses and type(model).__name__ in FAMILIES:
+        FusedForward.install(model)
+
+
+def unfuse_model(model: nn.Module) -> None:
+    for _, module in _transformers_models(model):
+        from riffle8.models.fused_forward import FusedForward
+        from riffle8.runtime.generation import uncapture_steps
+
+        uncapture_steps(module)
+        remove_stand_ins(module, FusedForward)
+
+
+def is_fused(model: nn.Module) -> bool:
+    return any(isinstance(vars(each).get("forward"), StandIn) for each in model.modules())
+
+
+def explain_fusion(model: nn.Module) -> str:
+    """What is fused in each layer, and why the rest is not. Equal layers are grouped."""
+    stacks = [each for each in _transformers_models(model) if type(each[1]).__name__ in FAMILIES]
+    lines = [line for name, stack in stacks for line in _explain_stack(name, stack)]
+    if not stacks:
+        lines.append("nothing is fused, because no family of decoders describes this model")
+    for _, module in _transformers_models(model):
+        if describe := getattr(vars(module).get("forward"), "describe", None):
+            lines.append(describe())
+    return "\n".join(lines)
+
+
+def _explain_stack(name: str, stack: nn.Module) -> Iterator[str]:
+    forward: Any = vars(stack).get("forward")
+    if not isinstance(forward, StandIn):
+        reason = "fusion was not asked for" if forward is None else "its forward was replaced"
+        yield f"{name or 'the model'}: not fused, because {reason}"
+    elif isinstance(plan := forward.plan(), str):  # type: ignore[attr-defined]
+        yield f"{name or 'the model'}: not fused, because {plan}"
+    else:
+        reports: dict[str, list[str]] = {}
+        for index, stages in enumerate(plan.decoder.layers):
+            names = reports.setdefault("\n".join(map(str, stages)), [])
+            names.append(f"{name}.layers.{index}".lstrip("."))
+        for report, names in reports.items():
+            yield f"{names[0]} and {len(names) - 1} more" if len(names) > 3 else ", ".join(names)
+            yield from (f"  {line}" for line in report.splitlines())
+
+
+def _transformers_models(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((n, each) for n, each in model.named_modules() if hasattr(type(each), "post_init"))

@@ -1,0 +1,74 @@
+"""Objects that take the place of a model's methods, as attributes of that one model.
+
+Its class, its modules and its `state_dict()` stay as they are.
+"""
+
+import functools
+import inspect
+import weakref
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class StandIn:
+    """A copy or a pickle of the model gets a new one, with nothing of what this one has prepared."""
+
+    method: ClassVar[str]
+
+    def __init__(self, model: nn.Module) -> None:
+        self._class, self._attributes = type(model), vars(model)
+        # A cycle would keep the weights after `del model`, so this one is cut when the model goes.
+        self._model = weakref.ref(model, functools.partial(self._attributes.pop, self.method))
+
+    @classmethod
+    def install(cls, model: nn.Module) -> None:
+        """Unless someone else stands there already."""
+        for kind in (cls, _Conversion):
+            vars(model).setdefault(kind.method, kind(model))
+
+    @property
+    def model(self) -> Any:
+        """In `load(name).generate(...)`, the model is gone before the call. An heir serves then."""
+        model = self._model()
+        if model is None:
+            model = object.__new__(self._class)
+            vars(model).update(self._attributes)
+        return model
+
+    def original(self, model: nn.Module) -> Any:
+        return MethodType(getattr(type(model), self.method), model)
+
+    def forget(self) -> None:
+        """Let go of everything that holds the model's weights or their addresses."""
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers chooses a model's inputs by it."""
+        return inspect.signature(self.original(self.model))
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.model,)
+
+
+class _Conversion(StandIn):
+    """`to`, `cpu` and `half` pass through here, and should free the old weights at once."""
+
+    method = "_apply"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for each in stand_ins(self.model):
+            each.forget()
+        return self.original(self.model)(*args, **kwargs)
+
+
+def stand_ins(model: nn.Module) -> list[StandIn]:
+    return [each for each in vars(model).values() if isinstance(each, StandIn)]
+
+
+def remove_stand_ins(model: nn.Module, *kinds: type[StandIn]) -> None:
+    """Those of exactly these kinds."""
+    for each in stand_ins(model):
+        if type(each) in (*kinds, _Conversion):
+            del vars(model)[each.method]
