@@ -16,17 +16,23 @@ def main() -> None:
     options = parser.parse_args()
     figures = json.loads(options.figures.read_text())
 
-    picture, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    picture, axes = plt.subplots(figsize=(8, 5), layout="constrained")
+    shown = {
+        title: case
+        for title, case in figures["cases"].items()
+        if title.startswith("Llama") or not title.endswith("prefill")
+    }
     for offset, (name, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-        cases = figures["cases"].values()
+        cases = shown.values()
         rows = [index + offset for index in range(len(cases))]
         ratios = [case[name] / case["bf16"] for case in cases]
         bars = axes.barh(rows, ratios, 0.38, color=colour, label=name)
         axes.bar_label(bars, [f"{case[name]:,.0f} tokens/s" for case in cases], padding=4)
-    axes.set_yticks(range(len(figures["cases"])), figures["cases"])
+    axes.set_yticks(range(len(shown)), shown)
     axes.invert_yaxis()
     axes.margins(x=0.25)
-    axes.set(xlabel="speed relative to bf16", title=f"Llama-3-8B's shape on an {figures['gpu']}")
+    axes.set(xlabel="speed relative to equally fused bf16", ylabel="shape, batch x context")
+    axes.set(title=f"model.generate on an {figures['gpu']}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     picture.savefig(options.picture, dpi=110)

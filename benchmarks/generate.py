@@ -1,121 +1,87 @@
-"""A model of Llama-3-8B's shape from end to end, in bf16 and in 8 bits. Needs a GPU.
+"""Plain `model.generate` in FP8, beside bf16 with the same fusion, cache and graphs. Needs a GPU.
 
-Each figure is the wall time of whole calls, reading the prompt included. Point TRITON_CACHE_DIR at
-an empty folder to see the first token's time with nothing compiled yet.
+A figure is the median of 64 steps, of which the middle one has the stated context. Point
+TRITON_CACHE_DIR at an empty folder to see the first token's time with nothing compiled yet.
 """
 
 import argparse
-import collections
-import copy
 import json
-import statistics
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from llama import random_llama
+from random_models import random_model
+from steps import decoding_speed, prefill_speed, print_step_profile, prompt, refuse_uncaptured_steps
 from timing import describe_gpu
 
 import riffle8 as r8
 
-PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 32, 200, 4096
+STEPS, PREFILL_TOKENS = 64, 4096
 
 
-def seconds(call: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
+class Case(NamedTuple):
+    batch: int
+    context: int
+    padding: int = 0  # of all sequences but one
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.context:,}{', padded' * bool(self.padding)}"
+
+    def inputs(self, model: Any) -> dict[str, torch.Tensor]:
+        return prompt(model, self.batch, self.context - STEPS // 2, self.padding)
+
+
+SHORT = Case(1, 128)
+CASES = {
+    "Llama-3-8B": [SHORT, Case(32, 128), Case(128, 600), Case(32, 4200), Case(32, 1100, 825)],
+    "Qwen3-0.6B": [SHORT],
+    "Gemma-3-4B": [SHORT],
+    "Qwen3.5-9B": [SHORT],
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "fp8": {"scheme": "fp8"},
+    "bf16": {"skip": ["*"]},
+    "int8": {"scheme": "int8"},
+    "fp8-head": {"scheme": r8.Scheme(head=True)},
+}
+
+
+def measure(name: str, variant: str, profiles: bool) -> dict[str, float]:
+    """The model is alone on the GPU, so the peaks are its own."""
+    model = r8.quantize_model(random_model(name, "cuda"), **VARIANTS[variant])
     start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    model.generate(**SHORT.inputs(model), max_new_tokens=2).cpu()
+    print(f"{name}, {variant}: the first two tokens after {time.perf_counter() - start:.1f} s")
+    speeds = {}
+    for case in CASES[name]:
+        torch.cuda.reset_peak_memory_stats()
+        speed = speeds[f"{name}, {case}"] = decoding_speed(model, case.inputs(model), STEPS)
+        peak = torch.cuda.max_memory_allocated() / 1e9
+        print(f"  {case}: {speed:,.0f} tokens/s, peak {peak:.1f} GB", flush=True)
+        if profiles:
+            print_step_profile(model, case.inputs(model))
+    speed = speeds[f"{name}, prefill"] = prefill_speed(model, PREFILL_TOKENS, rounds=5)
+    print(f"  prefill of {PREFILL_TOKENS:,}: {speed:,.0f} tokens/s", flush=True)
+    return speeds
 
 
-def tokens(batch: int, length: int) -> torch.Tensor:
-    return torch.randint(1, 128256, (batch, length), device="cuda")
-
-
-def speeds(models: dict[str, Any], call: Callable[[Any], object], count: int) -> dict[str, float]:
-    """Tokens a second: the median of three rounds, in which the models take turns."""
-    rounds = [
-        {name: seconds(partial(call, each)) for name, each in models.items()} for _ in range(3)
-    ]
-    return {name: count / statistics.median(each[name] for each in rounds) for name in models}
-
-
-def print_step_profile(model: Any, batch: int) -> None:
-    """Where a step's time goes. Kernels overlap, so each is charged up to the moment it ends."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        r8.generate(model, tokens(batch, PROMPT_TOKENS), max_new_tokens=12)
-    events = [each for each in profile.events() if each.device_type.name == "CUDA"]
-    events.sort(key=lambda each: each.time_range.end)
-    picks = [index for index, each in enumerate(events) if "ArgMax" in each.name]
-    steps, times, counts = len(picks) - 3, collections.Counter(), collections.Counter()
-    for before, event in zip(
-        events[picks[2] :], events[picks[2] + 1 : picks[-1] + 1], strict=False
-    ):
-        idle = max(event.time_range.start - before.time_range.end, 0)
-        idle = idle if idle > 5 else 0  # shorter gaps are part of a launch
-        times["waiting for the host"] += idle
-        times[event.name[:70]] += event.time_range.end - before.time_range.end - idle
-        counts[event.name[:70]] += 1
-    print(f"\nOne step at batch {batch}, under the profiler: {times.total() / steps:.0f} µs")
-    for name, total in times.most_common(14):
-        print(f"{total / steps:7.0f} µs {counts[name] / steps:5.0f} launches  {name}")
-
-
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["fp8", "bf16"])
+    parser.add_argument("--profile", action="store_true", help="show where FP8's time goes")
     parser.add_argument("--json", type=Path, help="where to write the figures, for chart.py")
     options = parser.parse_args()
-    bf16 = random_llama("cuda")
-    models = {"bf16": bf16, "fp8": r8.quantize_model(copy.deepcopy(bf16), "fp8")}
-    first = seconds(partial(r8.generate, models["fp8"], tokens(1, PROMPT_TOKENS), max_new_tokens=2))
-    print(
-        f"{describe_gpu()}\nFirst two tokens in fp8, with the graph's capture, after {first:.1f} s",
-        flush=True,
-    )
-    variants = {
-        "int8": r8.quantize_model(copy.deepcopy(bf16), "int8"),
-        "fp8, head=True": r8.quantize_model(copy.deepcopy(models["fp8"]), r8.Scheme(head=True)),
-        "fp8, fuse=False": r8.quantize_model(copy.deepcopy(bf16), "fp8", fuse=False),
-    }
-
-    one, many, long = tokens(1, PROMPT_TOKENS), tokens(32, PROMPT_TOKENS), tokens(1, PREFILL_TOKENS)
-    cases = {
-        "r8.generate, batch 1": (
-            models | variants,
-            lambda model: r8.generate(model, one, max_new_tokens=NEW_TOKENS),
-            NEW_TOKENS,
-        ),
-        "r8.generate, batch 32": (
-            models,
-            lambda model: r8.generate(model, many, max_new_tokens=NEW_TOKENS),
-            32 * NEW_TOKENS,
-        ),
-        "model.generate, batch 1": (
-            models,
-            lambda model: model.generate(one, max_new_tokens=32),
-            32,
-        ),
-        "prefill of 4096 tokens": (
-            models,
-            lambda model: model(long, logits_to_keep=1),
-            PREFILL_TOKENS,
-        ),
-    }
-    results = {}
-    for title, case in cases.items():
-        results[title] = speeds(*case)
-        for name, speed in results[title].items():
-            ratio = speed / results[title]["bf16"]
-            print(f"{title}, {name}: {speed:.1f} tokens/s, {ratio:.2f}x bf16", flush=True)
+    refuse_uncaptured_steps()
+    print(describe_gpu())
+    results: dict[str, dict[str, float]] = {}
+    for name in options.models:
+        for variant in options.variants:
+            for case, speed in measure(name, variant, options.profile and variant == "fp8").items():
+                results.setdefault(case, {})[variant] = speed
     if options.json:
         options.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": results}))
-    for batch in (1, 32):
-        print_step_profile(models["fp8"], batch)
 
 
 if __name__ == "__main__":

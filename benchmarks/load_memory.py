@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from llama import random_llama
+from random_models import random_model
 
 import riffle8 as r8
 from riffle8.tools.answer import weight_bytes
 
+MODEL = "Llama-3-8B"
 LARGEST_LAYER = 14336 * 4096 * 2  # bytes in bf16
 
 
@@ -22,7 +23,8 @@ def resident_bytes(field: str) -> int:
 
 def measure(folder: str, device: str) -> None:
     """In a process of its own, whose peak owes nothing to writing the checkpoint."""
-    r8.quantize_model(random_llama(device, layers=0, vocabulary=8), r8.Scheme(head=True))  # imports
+    empty = random_model(MODEL, device, num_hidden_layers=0, vocab_size=8)
+    r8.quantize_model(empty, r8.Scheme(head=True))  # for its imports
     before = resident_bytes("VmRSS")
     model = r8.load(folder, device=device)
     host, size = resident_bytes("VmHWM") - before, weight_bytes(model)
@@ -46,7 +48,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         # A small vocabulary, so that the embedding does not hide what the layers cost.
-        random_llama(options.device, options.layers, vocabulary=1024).save_pretrained(folder)
+        changes = {"num_hidden_layers": options.layers, "vocab_size": 1024}
+        random_model(MODEL, options.device, **changes).save_pretrained(folder)
         command = [sys.executable, __file__, "--device", options.device, "--folder", folder]
         subprocess.run(command, check=True)
 

@@ -7,10 +7,25 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from tests.support import every_model
 
 # Those that people use most. Between them they have every field of a row but a few.
-COMMON = ["llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next", "phi3", "gemma", "gemma2", "gemma3_text", "gemma4_text", "granite", "olmo2", "olmo3", "glm4", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "llama4_text"]
-OTHERS = ["afmoe", "apertus", "apertus1p5_text", "arcee", "aria_text", "axk1", "axk2", "bailing_hybrid", "bitnet", "cwm", "deepseek_v2", "deepseek_v32", "diffllama", "dots1", "dots3_note_text", "emu3", "ernie4_5", "ernie4_5_moe", "exaone4", "exaone_moe", "flex_olmo", "flint", "gemma4_unified_text", "glm", "glm4_moe_lite", "granite_swa", "granitemoe", "helium", "hunyuan_v1_dense", "hunyuan_v1_moe", "hy_v3", "hyperclovax", "jais2", "kimi_linear", "kolibri1", "laguna", "lara_mini", "mellum", "mimo_v2_flash", "minicpm5_moe", "minimax_m2", "minimax_m3_vl_text", "ministral", "nanochat", "olmo", "olmoe", "persimmon", "phi4_multimodal", "phimoe", "qwen2_moe", "qwen3_5_moe_text", "seed_oss", "smollm3", "solar_open", "starcoder2", "vaultgemma", "youtu"]
+COMMON = (
+    *("llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next", "phi3"),
+    *("gemma", "gemma2", "gemma3_text", "gemma4_text", "granite", "olmo2", "olmo3", "glm4"),
+    *("mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "llama4_text"),
+)
+OTHERS = (
+    *("afmoe", "apertus", "apertus1p5_text", "arcee", "aria_text", "axk1", "axk2"),
+    *("bailing_hybrid", "bitnet", "cwm", "deepseek_v2", "deepseek_v32", "diffllama", "dots1"),
+    *("dots3_note_text", "emu3", "ernie4_5", "ernie4_5_moe", "exaone4", "exaone_moe", "flex_olmo"),
+    *("flint", "gemma4_unified_text", "glm", "glm4_moe_lite", "granite_swa", "granitemoe"),
+    *("helium", "hunyuan_v1_dense", "hunyuan_v1_moe", "hy_v3", "hyperclovax", "jais2"),
+    *("kimi_linear", "kolibri1", "laguna", "lara_mini", "mellum", "mimo_v2_flash", "minicpm5_moe"),
+    *("minimax_m2", "minimax_m3_vl_text", "ministral", "nanochat", "olmo", "olmoe", "persimmon"),
+    *("phi4_multimodal", "phimoe", "qwen2_moe", "qwen3_5_moe_text", "seed_oss", "smollm3"),
+    *("solar_open", "starcoder2", "vaultgemma", "youtu"),
+)
 WITH_VISION = (
-    ["gemma3", "gemma4", "llama4", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
+    *("gemma3", "gemma4", "llama4", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+    *("qwen3_vl_moe", "qwen3_5"),
 )
 
 _SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2}

@@ -1,4 +1,4 @@
-"""The same converted model twice: on riffle8's decoder and graphs, and on transformers' own code."""
+"""The same converted model twice: on riffle8's decoder and graphs, and on transformers' code."""
 
 import copy
 

@@ -1,5 +1,6 @@
 """What riffle8 needs of transformers, and transformers has no public name for."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,6 +58,13 @@ def attention_functions() -> tuple[dict, dict]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     return ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping
+
+
+def unwrapped(function: Any) -> Any:
+    """Where the `kernels` library is installed, it wraps some functions in modules."""
+    if isinstance(function, torch.nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def suits_static_cache(model: Any) -> bool:

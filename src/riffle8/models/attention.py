@@ -32,7 +32,7 @@ class Attention:
         config = module.config
         require(getattr(config, "clip_qkv", None) is None, "it clamps its projections")
         require(module.is_causal, "it is not causal")
-        self._module, self._family, self._place = module, family, place
+        self._module, self._family, self._place, self._device = module, family, place, like.device
         self._read_norms(like)
         names = [f"{each}_proj" for each in ("qkv", "q", "k", "v")]
         names = [each for each in names if getattr(module, each, None) is not None]
@@ -155,25 +155,16 @@ class Attention:
 
     def _query_scale(self, call: Call, tokens: int) -> Tensor | None:
         """`[batch or 1, tokens]` in float32. It makes attention sharper far into a text."""
-        module, kind = self._module, self._family.query_scale
+        module, kind, at = self._module, self._family.query_scale, call.position_ids
         if kind == "by_position":
             rope = module.config.rope_parameters
-            positions = call.position_ids
-            period, strength = (
-                rope["original_max_position_embeddings"],
-                rope["llama_4_scaling_beta"],
-            )
+            growth = rope["original_max_position_embeddings"], rope["llama_4_scaling_beta"]
         elif kind == "by_length" and module.attn_temperature_tuning and not self._rotates:
-            assert call.position_ids is not None
-            positions = (
-                torch.arange(1, tokens + 1, device=call.position_ids.device)[None] + call.past
-            )
-            period, strength = module.floor_scale, module.attn_scale
+            at = torch.arange(1, tokens + 1, device=self._device)[None] + call.past
+            growth = module.floor_scale, module.attn_scale
         else:
             return None
-        return _once(
-            call, "query scale", lambda: (positions // period).float().log1p() * strength + 1
-        )  # type: ignore[operator]
+        return _once(call, "query scale", _logarithmic_steps, at, *growth)
 
     def __str__(self) -> str:
         norms = "the heads' norms, " if self._head_norms else ""
@@ -191,6 +182,10 @@ def _once(call: Call, key: Any, make: Any, *arguments: Any) -> Any:
     if key not in call.shared:
         call.shared[key] = make(*arguments)
     return call.shared[key]
+
+
+def _logarithmic_steps(positions: Tensor, period: int, strength: float) -> Tensor:
+    return (positions // period).float().log1p() * strength + 1
 
 
 def _chunk_starts(step: Step, batch: int, chunk: int) -> Tensor:

@@ -75,9 +75,9 @@ class Call:
             inputs,
         )
 
-    def arguments_for(self, module: nn.Module, place: Place) -> dict[str, Any]:
+    def arguments_for(self, module: Any, place: Place) -> dict[str, Any]:
         arguments = {"attention_mask": self.masks[place.kind], cache_name(type(module)): self.cache}
-        names = parameter_names(type(module))
+        names = parameter_names(module.__class__)
         if place.kind != "linear_attention" or "position_embeddings" in names:
             arguments["position_embeddings"] = self.angles.get(place.angles)
             arguments["position_ids"] = self.position_ids
@@ -120,13 +120,13 @@ def first_result(results: Any) -> Tensor:
 
 
 @functools.cache
-def parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
-    """Of its `forward`. A wrapper that takes anything has none."""
+def parameter_names(kind: Any) -> tuple[str, ...]:
+    """Of a module class's `forward`. A wrapper that takes anything has none."""
     parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
 
 
-def cache_name(kind: type[nn.Module]) -> str:
+def cache_name(kind: type) -> str:
     """transformers has changed it, and takes the old name for a while."""
     names = parameter_names(kind)
     return next((each for each in CACHE_NAMES if each in names), "past_key_values")

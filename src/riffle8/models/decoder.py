@@ -31,7 +31,7 @@ _MASK_FUNCTIONS = {
 
 
 class Decoder:
-    """Making one merges the layers' projections. It holds the stack's modules, but not the stack."""
+    """Making one merges the layers' projections. It holds the stack's modules, not the stack."""
 
     def __init__(self, stack: Any, family: Family, mixer_fault: str | None = None) -> None:
         self._family, self._config = family, stack.config
@@ -73,7 +73,7 @@ class Decoder:
     ) -> tuple[Tensor, Any]:
         """The last hidden states, and the cache."""
         x = stack.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if self._family.per_layer_extras and getattr(stack, "hidden_size_per_layer_input", 0):
+        if self._family.per_layer_extras and vars(stack).get("hidden_size_per_layer_input"):
             if per_layer_inputs is None:
                 per_layer_inputs = stack.get_per_layer_inputs(input_ids, x)
             per_layer_inputs = stack.project_per_layer_inputs(x, per_layer_inputs)

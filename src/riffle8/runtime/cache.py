@@ -77,8 +77,8 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         parts = [each.between(self.oldest, self.length) for each in self.slabs]
         keys, values = (torch.cat(each, 2) for each in zip(*parts, strict=True))
         del self.slabs, self.stamp, self.length, self.oldest, self.device_table
-        self.__class__ = self.own_class  # type: ignore[assignment]
-        vars(self).update(keys=keys, values=values)
+        self.__class__ = self.own_class
+        self.keys, self.values = keys, values
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -94,7 +94,7 @@ def own_class_of(layer: object) -> Any:
     return getattr(layer, "own_class", type(layer))
 
 
-def is_default(cache: object) -> bool:
+def is_default(cache: Any) -> bool:
     return type(cache) is cache_utils.DynamicCache and not cache.offloading
 
 
@@ -139,10 +139,10 @@ def paged(layer: Any, within: Slab | None = None) -> PagedLayer:
         place.copy_(held[:, :, first - oldest :])
 
     del layer.keys, layer.values
-    layer.__class__ = mixed(PagedLayer, type(layer))
+    layer.__class__ = mixed(PagedLayer, own_class_of(layer))
     layer.length, layer.oldest = length, oldest
     layer.hold([*slabs, within])
-    return layer  # type: ignore[no-any-return]
+    return layer
 
 
 class Step:

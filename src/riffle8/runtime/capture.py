@@ -37,9 +37,9 @@ class HostReadGuard(TorchDispatchMode):
 def _waits_for_device(
     operator: Any, args: tuple, kwargs: dict, is_captured: Callable[[Tensor], bool]
 ) -> bool:
-    if operator is aten.index_put_.default and len(args) == 3 and len(args[1]) == 1:
-        if args[2].is_cpu and args[2].numel() == 1:
-            return False  # `x[mask] = number`, which torch turns into a masked fill
+    is_put = operator is aten.index_put_.default and len(args) == 3 and len(args[1]) == 1
+    if is_put and args[2].is_cpu and args[2].numel() == 1:
+        return False  # `x[mask] = number`, which torch turns into a masked fill
     if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if operator is aten._to_copy.default:

@@ -116,7 +116,7 @@ class FixedStep(Step):
 
     def table(self, layer: Any, form: tuple) -> Tensor:
         check_form(layer.form, form)
-        return layer.table  # type: ignore[no-any-return]
+        return layer.table
 
 
 class _Cache(cache_utils.Cache):

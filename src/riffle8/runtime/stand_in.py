@@ -13,12 +13,13 @@ from torch import nn
 
 
 class StandIn:
-    """A copy or a pickle of the model gets a new one, with nothing of what this one has prepared."""
+    """A copy or a pickle of the model gets a new one, with nothing that this one has prepared."""
 
     method: ClassVar[str]
 
     def __init__(self, model: nn.Module) -> None:
-        self._class, self._attributes = type(model), vars(model)
+        self._class: Any = type(model)
+        self._attributes = vars(model)
         # A cycle would keep the weights after `del model`, so this one is cut when the model goes.
         self._model = weakref.ref(model, functools.partial(self._attributes.pop, self.method))
 

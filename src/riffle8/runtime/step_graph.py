@@ -12,9 +12,7 @@ from riffle8.runtime.fixed_cache import FixedCache
 from riffle8.tracing import NotCapturableError
 
 _MASK = "attention_mask"
-_MOST_SAVED_BYTES = (
-    128 << 20
-)  # of recurrent state; to save more would cost what running ahead gains
+_MOST_SAVED_BYTES = 128 << 20  # of recurrent state; saving more costs what running ahead gains
 
 
 class _Guess(NamedTuple):

@@ -17,7 +17,11 @@ from riffle8.compat.modules import (
     own_children,
     own_parameters,
 )
-from riffle8.compat.transformers_internals import CHANGED_BY_GENERATE, attention_functions
+from riffle8.compat.transformers_internals import (
+    CHANGED_BY_GENERATE,
+    attention_functions,
+    unwrapped,
+)
 from riffle8.ops.choice import first_backend
 from riffle8.runtime.stand_in import StandIn
 from riffle8.tensor import PackedTensor, storage_of
@@ -123,7 +127,7 @@ def _code_of(function: Any, seen: set[str]) -> Iterator[tuple[str, str]]:
         getattr(function, "__module__", None)
     )
     yield getattr(function, "__name__", type(function).__name__), origin
-    function = inspect.unwrap(function)
+    function = unwrapped(function)
     if inspect.isfunction(function) and function.__module__.startswith("transformers.models."):
         for name in set(function.__code__.co_names) - seen:
             seen.add(name)

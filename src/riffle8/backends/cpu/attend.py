@@ -23,7 +23,7 @@ class NativeAttend(NativeKernel[AttendProblem, AttendLaunch]):
         return plans.unknown_type(rotary.dtype, rotary.angle_dtype, problem.sinks_dtype)
 
     def prepare(self, problem: AttendProblem, core: Core, device: torch.device) -> AttendLaunch:
-        kinds = POINTER(plans.AttendPlan), *[c_void_p] * 12, c_int64, c_int64, c_int32
+        kinds: list[type] = [POINTER(plans.AttendPlan), *[c_void_p] * 12, c_int64, c_int64, c_int32]
         run, rotary = core.function("attend", *kinds), problem.rotary
         batch, heads, sinks_dtype = rotary.batch, rotary.heads, problem.sinks_dtype or rotary.dtype
         inputs = rotary_addresses(rotary)
