@@ -53,7 +53,7 @@ class CapturedForward(StandIn):
             try:
                 inputs = dict(zip(self._names, args, strict=False), **kwargs)
                 if len(inputs) == len(args) + len(kwargs) and (graph := self._graph(model, inputs)):
-                    return graph(inputs)
+                    return graph(model, inputs)
             except NotCapturableError as reason:
                 self._report(str(reason))
             finally:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from riffle8.compat.transformers_internals import CHANGED_BY_GENERATE
 from riffle8.runtime import capture, cpu_graph
 from riffle8.runtime.fixed_cache import FixedCache
 from riffle8.tracing import NotCapturableError
@@ -53,6 +54,9 @@ class StepGraph:
         if not dataclasses.is_dataclass(output):
             raise NotCapturableError(f"its step returns a {type(output).__name__}")
         names = [each.name for each in dataclasses.fields(output) if each.name in output]  # type: ignore[operator]
+        # Some releases of transformers also show an attribute that the prompt has set.
+        self._echoed = CHANGED_BY_GENERATE.intersection(names)
+        names = [each for each in names if each not in self._echoed]
         if len(names) != 2 or names[0] != "logits" or output[names[1]] is not self.fixed.cache:  # type: ignore[index]
             raise NotCapturableError(f"its step returns {', '.join(names)}")
         if not self.fixed.has_states_of(self.fixed.cache):
@@ -61,7 +65,7 @@ class StepGraph:
         self._output_cache_name = names[1]
         return output.logits  # type: ignore[union-attr]
 
-    def __call__(self, inputs: dict[str, Any]) -> Any:
+    def __call__(self, model: Any, inputs: dict[str, Any]) -> Any:
         """The fixed cache must hold the one among the inputs."""
         cache, logits = inputs[self._cache_name], self._take_guess(inputs)
         if logits is None:
@@ -69,7 +73,10 @@ class StepGraph:
             logits = self._replay()
             capture.await_replays(self._device)
         self.fixed.advance(cache)
-        return self._output_type(logits=logits.clone(), **{self._output_cache_name: cache})
+        echoes = {name: getattr(model.base_model, name) for name in self._echoed}
+        return self._output_type(
+            logits=logits.clone(), **{self._output_cache_name: cache}, **echoes
+        )
 
     def run_ahead(self, cache: Any, token: Tensor, vocabulary: int) -> None:
         """Start the step after the last one, on the guess that it takes `token` and nothing new."""
