@@ -42,7 +42,7 @@ class AttendConfig:
     block: int  # tokens at a time; it divides a page
     warps: int
     stages: int
-    early: bool  # fetch a first block while the projection is still being computed
+    early: int  # how many blocks are fetched while the projection is still being computed
     splits: int = 1  # the most programs for one key head of one sequence
     fewest_blocks: int = 1  # for a split; fewer would save less than adding the parts costs
 
@@ -60,37 +60,45 @@ class _Constants:
 
 
 @triton.jit
-def _page_rows(
-    table_ptr: tl.tensor, token: tl.tensor, owner: tl.tensor, like: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """Pointers to a token's key and value. `owner` counts through sequences and key heads."""
+def _look_up(table_ptr: tl.tensor, token: tl.tensor, owner: tl.tensor) -> tl.tuple:
+    """A token's slabs, and its row in them. `owner` counts through sequences and key heads."""
     entry = table_ptr + token // _PAGE * 4  # a PageEntry
-    offset = (owner * tl.load(entry + 3) + token - tl.load(entry + 2)) * C.turning.heads.head_size
-    keys = tl.multiple_of(tl.load(entry).to(like.dtype), 16)
-    values = tl.multiple_of(tl.load(entry + 1).to(like.dtype), 16)
+    row = owner * tl.load(entry + 3) + token - tl.load(entry + 2)
+    return tl.load(entry), tl.load(entry + 1), row
+
+
+@triton.jit
+def _pointers(place: tl.tuple, like: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """To the key and the value that `_look_up` has found."""
+    keys = tl.multiple_of(place[0].to(like.dtype), 16)
+    values = tl.multiple_of(place[1].to(like.dtype), 16)
+    offset = place[2] * C.turning.heads.head_size
     return keys + offset, values + offset
 
 
 @triton.jit
-def _fetch(
-    table_ptr: tl.tensor,
-    mask_row: tl.tensor,  # or None
-    first: tl.tensor,
-    span: tl.tuple,
-    owner: tl.tensor,
-    like: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tuple:
-    """A block of keys and values, and which of them count. Only those in `span` are read."""
+def _within(first: tl.tensor, span: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    token = first + tl.arange(0, C.config.block)
+    return (token >= span[0]) & (token < span[1])
+
+
+@triton.jit
+def _fetch(rows: tl.tuple, first: tl.tensor, span: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """The keys and values of the block that `rows` point to. Only those in `span` are read."""
     SIZE: tl.constexpr = C.turning.heads.head_size
-    keys, values = _page_rows(table_ptr, first, owner, like, C)
-    row, lane = tl.arange(0, C.config.block), tl.arange(0, C.turning.lanes)[None, :]
-    is_seen = (first + row >= span[0]) & (first + row < span[1])
-    at, is_read = row[:, None] * SIZE + lane, is_seen[:, None] & (lane < SIZE)
-    k, v = tl.load(keys + at, is_read, 0.0), tl.load(values + at, is_read, 0.0)
+    lane = tl.arange(0, C.turning.lanes)[None, :]
+    at = tl.arange(0, C.config.block)[:, None] * SIZE + lane
+    is_read = _within(first, span, C)[:, None] & (lane < SIZE)
+    return tl.load(rows[0] + at, is_read, 0.0), tl.load(rows[1] + at, is_read, 0.0)
+
+
+@triton.jit
+def _sight(mask_row: tl.tensor, first: tl.tensor, span: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """Zero for those of a block's tokens that do not count."""
+    seen = _within(first, span, C)
     if mask_row is not None:
-        is_seen &= tl.load(mask_row + first + row, is_seen, 0) != 0
-    return k, v, is_seen
+        seen = tl.load(mask_row + first + tl.arange(0, C.config.block), seen, 0)
+    return seen
 
 
 @triton.jit
@@ -105,37 +113,45 @@ def _logits(products: tl.tensor, scale: tl.tensor, C: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _absorb(
-    sums: tl.tuple, q: tl.tensor, block: tl.tuple, scale: tl.tensor, C: tl.constexpr
+    sums: tl.tuple,
+    q: tl.tensor,
+    block: tl.tuple,
+    seen: tl.tensor,
+    scale: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tuple:
-    """The running softmax: its largest logit, its denominator and its numerator."""
-    top, total, y = sums
-    k, v, is_seen = block
+    """The running softmax: its largest logit, the terms of its denominator, and its numerator."""
+    top, terms, y = sums
+    k, v = block
     logits = _logits(tl.dot(q, k.T, input_precision="ieee"), scale, C)
-    logits = tl.where(is_seen[None, :], logits, float("-inf"))
+    logits = tl.where(seen[None, :] != 0, logits, float("-inf"))
     higher = tl.maximum(top, tl.max(logits, 1))
-    weights, fade = tl.exp2(logits - higher[:, None]), tl.exp2(top - higher)
-    y = tl.dot(weights.to(v.dtype), v, y * fade[:, None], input_precision="ieee")
-    return higher, total * fade + tl.sum(weights, 1), y
+    weights, fade = tl.exp2(logits - higher[:, None]), tl.exp2(top - higher)[:, None]
+    y = tl.dot(weights.to(v.dtype), v, y * fade, input_precision="ieee")
+    return higher, terms * fade + weights, y
 
 
 @triton.jit
 def _add_parts(parts: tl.tensor, logs: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Other SMs have just written these, so the loads pass this one's cache."""
+    """Each thread adds its own elements. Other SMs wrote them, so loads pass this one's cache."""
     KEPT: tl.constexpr = C.kept_rows
     LANES: tl.constexpr = C.turning.lanes
-    top, total = tl.full([KEPT], _HIDDEN, tl.float32), tl.zeros([KEPT], tl.float32)
-    y = tl.zeros([KEPT, LANES], tl.float32)
+    top, y = tl.full([KEPT, 1], _HIDDEN, tl.float32), tl.zeros([KEPT, LANES], tl.float32)
+    total = y  # as wide, or the compiler would load each logarithm in two layouts
     for first in tl.range(0, count, C.parts_at_once, num_stages=1):
-        split = first + tl.arange(0, C.parts_at_once)[:, None]
-        slot, exists = split * KEPT + tl.arange(0, KEPT)[None, :], split < count
-        log = tl.load(logs + slot, exists, float("-inf"), cache_modifier=".cg")
-        at = slot[:, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
-        each = tl.load(parts + at, exists[:, :, None], 0.0, cache_modifier=".cg")
-        higher = tl.maximum(top, tl.max(log, 0))
-        weights, fade = tl.exp2(log - higher[None, :]), tl.exp2(top - higher)
-        y = y * fade[:, None] + tl.sum(each * weights[:, :, None], 0)
-        top, total = higher, total * fade + tl.sum(weights, 0)
-    return y / total[:, None]
+        loaded, higher = (), top
+        for step in tl.static_range(C.parts_at_once):
+            slot, exists = (first + step) * KEPT + tl.arange(0, KEPT)[:, None], first + step < count
+            log = tl.load(logs + slot, exists, float("-inf"), cache_modifier=".cg")
+            at = slot * LANES + tl.arange(0, LANES)[None, :]
+            loaded += ((log, tl.load(parts + at, exists, 0.0, cache_modifier=".cg")),)  # type: ignore[assignment]
+            higher = tl.maximum(higher, log)
+        fade = tl.exp2(top - higher)
+        top, total, y = higher, total * fade, y * fade
+        for step in tl.static_range(C.parts_at_once):
+            weight = tl.exp2(loaded[step][0] - top)
+            total, y = total + weight, y + loaded[step][1] * weight
+    return y / total
 
 
 @triton.jit
@@ -204,9 +220,18 @@ def _attend_kernel(
     angles = load_angles(cos_ptr, sin_ptr, sequence % angle_batch, T)
     if query_scale_ptr is not None:
         scale *= tl.load(query_scale_ptr + sequence)
-    new_key, new_value = _page_rows(table_ptr, position, owner, projected_ptr, C)
-    if C.config.early:
-        block = _fetch(table_ptr, mask_row, first, span, owner, projected_ptr, C)
+    new_key, new_value = _pointers(_look_up(table_ptr, position, owner), projected_ptr, C)
+    early = ()
+    for _ in tl.static_range(C.config.early):
+        rows = _pointers(_look_up(table_ptr, tl.minimum(first, position), owner), projected_ptr, C)
+        early += ((_fetch(rows, first, span, C), _sight(mask_row, first, span, C)),)  # type: ignore[assignment]
+        first += BLOCK
+    # The loop looks these up a turn ahead. Else it would wait for them, and not overlap its loads.
+    place = _look_up(table_ptr, tl.minimum(first, position), owner)
+    seen = _sight(mask_row, first, span, C)
+    counts = split == 0
+    if mask_ptr is not None:
+        counts &= tl.load(mask_row + position) != 0
     await_product(C.dependent_launch)
 
     member, lane = tile * _ROWS + tl.arange(0, _ROWS), tl.arange(0, T.lanes)[None, :]
@@ -224,9 +249,6 @@ def _attend_kernel(
     v = load_values(own + HEADS.value_start, is_first, T)
     tl.store(new_key + lane, k, is_first & (tile == 0) & (lane < SIZE))
     tl.store(new_value + lane, v, is_first & (tile == 0) & (lane < SIZE))
-    counts = split == 0
-    if mask_ptr is not None:
-        counts &= tl.load(mask_row + position) != 0
     logit = _logits(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, C)
     logit, sink = tl.where(counts, logit, float("-inf")), float("-inf")
     if sinks_ptr is not None:
@@ -235,16 +257,18 @@ def _attend_kernel(
         sink = sink.to(tl.float32) * _LOG2_E
     top = tl.maximum(tl.maximum(logit, sink), _HIDDEN)
     weight = tl.exp2(logit - top)
-    sums = top, weight + tl.exp2(sink - top), weight[:, None] * v.to(tl.float32)
+    terms = tl.where(tl.arange(0, BLOCK)[None, :] == 0, (weight + tl.exp2(sink - top))[:, None], 0)
+    sums = top, terms, weight[:, None] * v.to(tl.float32)
 
-    if C.config.early:
-        sums = _absorb(sums, q, block, scale, C)
-        first += BLOCK
+    for index in tl.static_range(C.config.early):
+        sums = _absorb(sums, q, early[index][0], early[index][1], scale, C)
     for token in range(first, span[1], BLOCK):
-        later = _fetch(table_ptr, mask_row, token, span, owner, projected_ptr, C)
-        sums = _absorb(sums, q, later, scale, C)
-    top, total, y = sums
-    total = tl.maximum(total, 1e-30)  # a sequence may see nothing at all
+        block, seen_now = _fetch(_pointers(place, projected_ptr, C), token, span, C), seen
+        place = _look_up(table_ptr, tl.minimum(token + BLOCK, position), owner)
+        seen = _sight(mask_row, token + BLOCK, span, C)
+        sums = _absorb(sums, q, block, seen_now, scale, C)
+    top, terms, y = sums
+    total = tl.maximum(tl.sum(terms, 1), 1e-30)  # a sequence may see nothing at all
     y /= total[:, None]
 
     out_row = out_ptr + owner.to(tl.int64) * (C.group * SIZE)
@@ -283,7 +307,7 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
         token_bytes = 2 * Turning.of(problem.rotary).lanes * problem.rotary.dtype.itemsize
         stages = 3 if hardware.vendor == "nvidia" else 1
 
-        def fitted(block_bytes: int, warps: int, early: bool, per_processor: int) -> AttendConfig:
+        def fitted(block_bytes: int, warps: int, early: int, per_processor: int) -> AttendConfig:
             room = 1 << (hardware.shared_memory // (stages + 1)).bit_length() - 1
             block = min(max(min(block_bytes, room) // token_bytes, 16), PAGE_TOKENS)
             fitting = max(min(hardware.shared_memory // (block * token_bytes) - 1, stages), 1)
@@ -293,7 +317,7 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
 
         # A few programs are waited for, so each wants its first keys early and many threads. Many
         # are bound by memory, and want several on a processor.
-        few, many = fitted(65536, 8, True, 1), fitted(32768, 4, False, 4)
+        few, many = fitted(32768, 4, 1, 1), fitted(32768, 4, 0, 4)
         return [few, many] if 2 * teams <= hardware.processors else [many, few]
 
     def program(self, problem: AttendProblem, config: AttendConfig) -> Program:
@@ -305,7 +329,7 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
             rotary.heads.group,
             ceil_div(rotary.heads.group, _ROWS.value),
             kept,
-            min(max(8192 // (kept * turning.lanes), 1), 16),
+            min(max(4096 // (kept * turning.lanes), 1), 8),
             problem.softcap,
             problem.hardware.dependent_launch,
         )
