@@ -9,7 +9,7 @@ OLD_TRITON := 3.6.0
 OLD_TRITON_DIR := $(abspath $(VENV))/triton-$(OLD_TRITON)
 COMPILING_TESTS := tests/cli/test_cli_compile.py tests/ops/test_safety_net.py \
 	tests/support/test_amd_emulator.py \
-	$(patsubst %,tests/backends/test_%.py,compiling architectures cdna_linear cdna_models)
+	$(patsubst %,tests/backends/test_%.py,compiling architectures cdna_linear cdna_models cdna_decoding)
 
 .PHONY: demo test test-matrix check-gpu lint
 

@@ -19,7 +19,7 @@ import torch
 from riffle8 import hardware as hardware_module
 from tests.support import forgetting_plans
 from tests.support.amd_emulator.errors import MemoryFault, require
-from tests.support.amd_emulator.launch import Launch
+from tests.support.amd_emulator.launch import AddressTable, Launch
 
 _SCALARS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
 
@@ -70,8 +70,15 @@ class Device:
         if kind.type in _SCALARS:
             return struct.pack(_SCALARS[kind.type], value)
         require(kind.type[0] == "*" and value in self._extents, f"{value!r} as {name}")
-        size = self._extents[value][0]
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(value), np.uint8)
+        if name != "table_ptr":
+            return self._bytes_at(value)
+        entries = self._bytes_at(value).view(np.int64)
+        addresses = self._extents.keys() & set(entries.tolist())
+        return AddressTable(entries, {each: self._bytes_at(each) for each in sorted(addresses)})
+
+    def _bytes_at(self, address):
+        size = self._extents[address][0]
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
 
 
 @functools.cache

@@ -26,6 +26,20 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class AddressTable:
+    """An argument that holds addresses among its integers. The kernel sees the emulator's."""
+
+    entries: np.ndarray
+    targets: dict  # the bytes at each address
+
+    def relocated(self, name, memory):
+        entries = self.entries.copy()
+        for index, (address, data) in enumerate(self.targets.items()):
+            entries[self.entries == address] = memory.map(f"target {index} of {name}", data)
+        return entries.view(np.uint8)
+
+
+@dataclass(frozen=True)
 class Launch:
     """To plant a fault, change one with `dataclasses.replace` and run it again."""
 
@@ -67,6 +81,8 @@ class Launch:
                 block[offset : offset + size] = list(hidden[kind].to_bytes(size, "little"))
             elif not kind.startswith("hidden_"):
                 name, value = given.pop(0)
+                if isinstance(value, AddressTable):
+                    value = value.relocated(name, memory)
                 if isinstance(value, np.ndarray):
                     value = memory.map(name, value).to_bytes(8, "little")
                 require(len(value) == size, f"{len(value)} bytes for the {size} of {name}")

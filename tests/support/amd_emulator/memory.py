@@ -22,11 +22,11 @@ def _scatter(data, offsets, values):
     _windows(data, width)[offsets] = np.ascontiguousarray(values).view(f"V{width}")[:, 0]
 
 
-def _check(name, size, offsets, width, misalignment=0):
+def _check(name, size, offsets, width, misalignment=0, alignment=4):
     for offset in (offsets.min(), offsets.max()) if len(offsets) else ():
         if not 0 <= offset <= size - width:
             raise MemoryFault(f"{width} bytes at offset {offset} of {name}, which has {size}")
-    if ((offsets + misalignment) % min(width, 4)).any():
+    if ((offsets + misalignment) % min(width, alignment)).any():
         raise MemoryFault(f"a misaligned access of {width} bytes to {name}")
 
 
@@ -38,9 +38,9 @@ class Region:
         self.base = (index << _SPACING_BITS) + data.ctypes.data % 256  # aligned as the tensor is
         self.load_widths = set()
 
-    def offsets(self, addresses, width):
+    def offsets(self, addresses, width, alignment=4):
         offsets = addresses - self.base
-        _check(self.name, self.data.size, offsets, width, self.base)
+        _check(self.name, self.data.size, offsets, width, self.base, alignment)
         return offsets
 
 
@@ -53,10 +53,11 @@ class GlobalMemory:
         self.regions[index] = Region(name, data, index)
         return self.regions[index].base
 
-    def load(self, addresses, width):
+    def load(self, addresses, width, alignment=4):
         values = np.empty((len(addresses), width), np.uint8)
         for region, which in self._split(addresses):
-            values[which] = _gather(region.data, region.offsets(addresses[which], width), width)
+            offsets = region.offsets(addresses[which], width, alignment)
+            values[which] = _gather(region.data, offsets, width)
             region.load_widths.add(width)
         return values
 

@@ -39,6 +39,15 @@ def _pairwise(waves, inst, result, *operands):
     waves.write(result, halves(*results) if is_half else np.stack(results).view(np.uint32))
 
 
+@models("v_dot2c_f32_f16")
+def _add_dot_product(waves, inst, result, a, b):
+    products = (
+        _element(waves, a, half, _F16).astype(float) * _element(waves, b, half, _F16)
+        for half in range(2)
+    )
+    write_result(waves, inst, result, sum(products, source(waves, result, _F32)).astype(_F32))
+
+
 @models("v_pk_mov_b32", modifiers=("op_sel",))
 def _move_pair(waves, inst, result, *operands):
     picks = zip(operands, inst.modifiers.get("op_sel", [0, 0]), strict=True)

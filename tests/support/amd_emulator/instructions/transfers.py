@@ -42,7 +42,9 @@ def _outgoing(waves, inst, register, lanes, width):
 
 def _transfer(waves, inst, data, addresses, lanes):
     if "_load_" in inst.opcode:
-        loaded = waves.memory.load(addresses[lanes], _LOADS[_form(inst)])
+        # HSA allows unaligned global loads, and LLVM joins 16-bit neighbours into them.
+        alignment = 2 if inst.opcode.startswith("global") else 4
+        loaded = waves.memory.load(addresses[lanes], _LOADS[_form(inst)], alignment)
         _receive(waves, inst, data, lanes, loaded, "vmem")
     else:
         stored = _outgoing(waves, inst, data, lanes, _STORES[_form(inst)])
@@ -99,6 +101,21 @@ def _atomic_maximum(waves, inst, address, data, base):
     waves.issue("vmem")
 
 
+@models("global_atomic_add", modifiers=("offset", "sc0"))
+def _fetch_and_add(waves, inst, result, address, data, base):
+    addresses = _global_addresses(waves, inst, address, base)[waves.active]
+    addends, before = source(waves, data, TYPES["i32"])[waves.active], []
+    for place, addend in zip(addresses[:, None], addends[:, None], strict=True):
+        before.append(waves.memory.load(place, 4)[0])
+        waves.memory.update(place, addend, np.add)
+    _receive(waves, inst, result, waves.active, np.array(before, np.uint8).reshape(-1, 4), "vmem")
+
+
+@models("buffer_wbl2", "buffer_inv", modifiers=_CACHE_HINTS)
+def _flush_cache(waves, inst):
+    """There is none here, so a missing flush goes unnoticed."""
+
+
 @models(
     "s_load_dword", *(f"s_load_dwordx{count}" for count in (2, 4, 8, 16)), modifiers=("offset",)
 )
@@ -133,6 +150,15 @@ def _lds_read(waves, inst, result, address):
     owners, places = _lds_places(waves, inst, address, width)
     data = np.hstack([waves.lds.load(owners, addresses, width) for addresses in places])
     _receive(waves, inst, result, waves.active, data, "lds")
+
+
+@models("ds_read_b64_tr_b16", modifiers=("offset",))
+def _lds_read_transposed(waves, inst, result, address):
+    """Sixteen lanes read four rows of sixteen elements, and each keeps a column."""
+    require(waves.kernel.arch == "gfx950" and waves.active.all(), "this transposing read")
+    owners, (addresses,) = _lds_places(waves, inst, address, 8)
+    rows = waves.lds.load(owners, addresses, 8).view(np.uint16).reshape(-1, 4, 16)
+    _receive(waves, inst, result, waves.active, rows.mT.reshape(-1, 4).view(np.uint8), "lds")
 
 
 @models(*(f"ds_write_{form}" for form in _LDS_WRITES), modifiers=("offset",))

@@ -82,6 +82,7 @@ _OPERATIONS = {
     "rcp_f32 rcp_iflag_f32": transcendental(np.reciprocal),
     "rsq_f32": transcendental(lambda x: x**-0.5),
     "exp_f32": transcendental(np.exp2),
+    "log_f32": transcendental(np.log2),
     "cvt_f32_i32 cvt_f32_u32 cvt_f32_f16 cvt_f32_f64": lambda a: a.astype(np.float32),
     "cvt_f16_f32 cvt_f16_i16": lambda a: a.astype(np.float16),
     "cvt_u32_f32": saturating(np.uint32),
