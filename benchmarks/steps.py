@@ -36,7 +36,8 @@ def refuse_uncaptured_steps() -> None:
 
 def prompt(model: Any, batch: int, length: int, padding: int = 0) -> dict[str, Tensor]:
     """All sequences but the last are padded."""
-    tokens = torch.randint(1, model.config.vocab_size, (batch, length), device=model.device)
+    vocabulary = model.config.get_text_config().vocab_size
+    tokens = torch.randint(1, vocabulary, (batch, length), device=model.device)
     tokens[:-1, :padding] = 0
     return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
 
