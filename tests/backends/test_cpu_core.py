@@ -299,5 +299,8 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
     )
     for each, line in zip(instruction_sets, output.splitlines(), strict=True):
         halves = "" if each.name == "portable" else " linear_16bit"
-        rest = "linear_float linear_int8 quantize replay rotary silu_mul_quantize"
-        assert line == f"{each.name} add_rmsnorm_quantize attend gated_delta{halves} {rest}"
+        assert line == (
+            f"{each.name} add_rmsnorm_quantize attend combine gated_delta grouped_linear{halves} "
+            "linear_float linear_int8 quantize replay rotary route scatter_quantize "
+            "silu_mul_quantize sort_choices"
+        )

@@ -12,7 +12,7 @@ import riffle8 as r8
 from riffle8.ops import experts as expert_ops
 from riffle8.ops.arguments import form_of
 from riffle8.ops.target import Target
-from tests.support import E4M3, assert_equal, relative_error, same_bits, tiny_model
+from tests.support import E4M3, assert_equal, kernel_of, relative_error, same_bits, tiny_model
 from tests.support.checkpoint_files import TOKENS, logits
 from tests.support.moe_models import FAMILIES, moe_model
 
@@ -44,10 +44,6 @@ def one_by_one(experts, x, choices, weights):
             own = r8.linear(experts.act_fn(gate) * up, down)
         y = y + own * (weights * (choices == index)).sum(1, keepdim=True)
     return y
-
-
-def kernel_of(target, name):
-    return f"{'gpu' if target.backend in ('gpu', 'hopper', 'cdna') else 'reference'}.{name}"
 
 
 @pytest.mark.parametrize(("experts", "top_k", "normalizes"), [(128, 8, True), (6, 5, False)])

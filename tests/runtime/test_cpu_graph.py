@@ -69,6 +69,14 @@ def test_one_native_call_runs_all_the_layers(replays, dtype):
     torch.testing.assert_close(actual.logits, expected.logits, atol=0.1, rtol=0)
 
 
+def test_experts_are_part_of_the_native_call_after_their_router(replays):
+    fused, plain = pair("mixtral", "auto")
+    assert_same_text(fused, plain, input_ids=prompt(fused), max_new_tokens=4)
+    choosing, product = ["route", "sort_choices", "scatter_quantize"], "grouped_linear"
+    expected = [*choosing, product, "silu_mul_quantize", product, "combine"]
+    assert [calls[:7] for calls in replays[-1][1:]] == [expected] * 2
+
+
 def test_other_attention_reads_only_the_filled_part_of_a_cache_that_grows(monkeypatch):
     lengths, attend = [], cpu_graph._Attention.__call__
 
@@ -119,6 +127,24 @@ def test_a_step_that_a_replay_would_get_wrong_is_refused(step):
     x = torch.ones(3)
     with pytest.raises(NotCapturableError):
         cpu_graph.capture(lambda: step(x), CPU)
+
+
+def test_operators_that_write_straight_to_their_results_give_the_same_bits():
+    x, halves = torch.rand(3, 3), torch.rand(3, 3).bfloat16()
+
+    def step():
+        values, places = x.topk(2, 0, False)
+        results = (
+            *(torch.add(halves, x, alpha=2), x - 1, halves * x[0, 0], x // 0.1, places / 3),
+            *(torch.div(x, 0.1, rounding_mode="trunc"), -x, x.rsqrt(), places.sigmoid()),
+            *(x.cos(), x.sin(), x.clamp(max=0.5), x @ x, torch.addmm(x, x, x, beta=2), x.T**2),
+            *(values, x.gather(0, places), halves.mean(-1, True, dtype=x.dtype), (x > 0.5).sum(0)),
+        )
+        return torch.cat([each.flatten() for each in results])
+
+    replay = cpu_graph.capture(step, CPU)
+    x.uniform_(), halves.uniform_()
+    assert torch.equal(replay(), step())
 
 
 def test_constants_writes_and_copied_operands_are_replayed():

@@ -14,7 +14,9 @@ import torch
 import riffle8 as r8
 from riffle8.backends.cpu.core import Core
 from riffle8.backends.cpu.recording import Recording, noting_calls
+from riffle8.ops import experts
 from riffle8.ops.rotary import rotary
+from riffle8.ops.target import Target
 from tests.support import E4M3, E5M2, core_builds, relative_error, use_core
 from tests.support.decoding_ops import AttendCase, Attending, DeltaStep, HeadCase
 
@@ -64,6 +66,27 @@ def calls():
     for (size, turned), dtype in zip(_HEAD_SIZES, FLOATS, strict=True):
         inputs = HeadCase(size=size, turning=turned, dtype=dtype, norms=True).inputs("cpu", 3)
         yield lambda inputs=inputs: rotary(*inputs), max(torch.finfo(dtype).eps, 1e-5)
+
+    for (m, n, k), (format, block, rule) in zip(SIZES[1:], WEIGHTS, strict=False):
+        yield (
+            experts_call(m, n, k, format, block if isinstance(block, str) else (1, *block), rule),
+            1e-5,
+        )
+
+
+def experts_call(m, n, k, format, block, rule):
+    x, logits = torch.randn(m, k), torch.randn(m, 5)
+    w = r8.preshuffle(r8.quantize(torch.randn(4, n, k), format, block), "cpu").with_inputs(rule)
+    target = Target(torch.int8, (7,), "computed", None, None)
+
+    def run():
+        weights, choices = experts.route(logits, 3, True, torch.float32)
+        rows, offsets = experts.sort_choices(choices, 4)  # so some name no expert
+        codes, scales = experts.scatter_quantize(x, rows, target)
+        y = r8.grouped_linear(codes.float() / 64, w, offsets)
+        return [scales, y, experts.combine(y, rows, weights)]
+
+    return run
 
 
 def check_decoding():

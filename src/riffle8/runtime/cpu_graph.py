@@ -27,10 +27,17 @@ from riffle8.tracing import NotCapturableError, rehearsal
 aten = torch.ops.aten
 
 _RAW_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-# What these do depends on no tensor's values.
+# Which native calls these make depends on no tensor's values.
 _RECORDABLE = {
-    f"riffle8::{name}"
-    for name in ("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "attend", "gated_delta")
+    *("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "attend", "gated_delta"),
+    *("route", "sort_choices", "scatter_quantize", "grouped_linear", "combine"),
+}
+# torch's function of the same name takes these operators' arguments and `out`, and is far quicker.
+_TAKE_OUT = {
+    *(each.Tensor for each in (aten.add, aten.sub, aten.mul, aten.div)),
+    *(each.default for each in (aten.neg, aten.rsqrt, aten.sigmoid, aten.cos, aten.sin)),
+    *(each.default for each in (aten.cat, aten.clamp, aten.mm, aten.addmm, aten.gather, aten.topk)),
+    *(aten.pow.Tensor_Scalar, aten.mean.dim, aten.sum.dim_IntList),
 }
 _MOST_KEPT_BYTES = 256 << 20
 
@@ -87,9 +94,14 @@ class _Operators(HostReadGuard):
         shared = {each.untyped_storage().data_ptr() for each in inputs}
         is_new = [each.untyped_storage().data_ptr() not in shared for each in outputs]
         self._count(itertools.compress(outputs, is_new))
-        if func.name() in _RECORDABLE and _is_all_native(calls, inputs, outputs):
+        name = func.overloadpacket.__name__
+        if name in _RECORDABLE and _is_all_native(calls, inputs, outputs):
             self.noted += calls
             self.kept += (each.untyped_storage() for each in (*inputs, *outputs))
+        elif func in _TAKE_OUT and all(is_new):
+            self.noted.append(functools.partial(getattr(torch, name), *args, **kwargs, out=result))
+        elif is_new == [True] and result is outputs[0]:
+            self.noted.append(lambda: result.copy_(func(*args, **kwargs)))
         elif any(is_new) or func._schema.is_mutable or not outputs:
             targets = [each if new else None for each, new in zip(outputs, is_new, strict=True)]
             self.noted.append(functools.partial(_refill, targets, func, args, kwargs))

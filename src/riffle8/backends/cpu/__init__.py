@@ -2,6 +2,7 @@
 
 from riffle8.backends.cpu.add_rmsnorm_quantize import NativeNormQuantize
 from riffle8.backends.cpu.attend import NativeAttend
+from riffle8.backends.cpu.experts import EXPERT_KERNELS
 from riffle8.backends.cpu.gated_delta import NativeGatedDelta
 from riffle8.backends.cpu.grouped_linear import GROUPED_KERNELS
 from riffle8.backends.cpu.linear import NativeLinear, NativeQuantizeLinear
@@ -24,4 +25,5 @@ KERNELS = (
     WideningLinear(),
     Native16BitLinear(),
     *GROUPED_KERNELS,
+    *EXPERT_KERNELS,
 )

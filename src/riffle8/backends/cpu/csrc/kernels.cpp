@@ -1,7 +1,9 @@
 // Every kernel. This file is compiled once for each instruction set in ../build.py.
 #include "add_rmsnorm_quantize.h"
 #include "attend.h"
+#include "experts.h"
 #include "gated_delta.h"
+#include "grouped_linear.h"
 #include "linear_16bit.h"
 #include "linear_float.h"
 #include "linear_int8.h"
@@ -21,11 +23,16 @@
 
 EXPORT_KERNEL(add_rmsnorm_quantize);
 EXPORT_KERNEL(attend);
+EXPORT_KERNEL(combine);
 EXPORT_KERNEL(gated_delta);
+EXPORT_KERNEL(grouped_linear);
 EXPORT_KERNEL(linear_16bit);
 EXPORT_KERNEL(linear_float);
 EXPORT_KERNEL(linear_int8);
 EXPORT_KERNEL(quantize);
 EXPORT_KERNEL(rotary);
+EXPORT_KERNEL(route);
+EXPORT_KERNEL(scatter_quantize);
 EXPORT_KERNEL(silu_mul_quantize);
+EXPORT_KERNEL(sort_choices);
 EXPORT(replay, replay);
