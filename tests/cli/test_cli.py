@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import riffle8 as r8
 from riffle8.checkpoints.files import StoredTensor
 from riffle8.checkpoints.shards import ShardWriter
 from tests.support import tiny_model
-from tests.support.checkpoint_files import FIXTURES, packed_layers, write_tokenizer
+from tests.support.checkpoint_files import FIXTURES, edit_config, packed_layers, write_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +138,26 @@ def test_inspect_reads_headers_alone(riffle8, folder, monkeypatch):
     assert "compressed-tensors" in out
     assert "294,912 parameters in 14 layers; scales per row; inputs static, per tensor, asym" in out
     assert "not quantized" in riffle8("inspect", folder)[1]
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_paths_and_configurations_are_shown_as_text(
+    riffle8, folder, tmp_path, monkeypatch, terminal
+):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setenv("COLUMNS", "400")
+    source = shutil.copytree(folder, tmp_path / "a[" / "b] :smile:  \x1b]0;x\a")
+    edit_config(source, architectures=["Llama\x1b]0;x\a\x9b"])
+    outputs = [
+        riffle8("convert", source, source / "out"),
+        riffle8("inspect", source),
+        riffle8("inspect", source / "config.json"),
+    ]
+    assert [status for status, _, _ in outputs] == [0, 0, 1]
+    shown = r"a[/b] :smile:  \x1b]0;x\x07"
+    assert all(shown in text for text in (*outputs[0][1:], outputs[2][2]))
+    assert r"Llama\x1b]0;x\x07\x9b" in outputs[1][1]
+    assert not any("\a" in out + err for _, out, err in outputs)
 
 
 def test_eval_names_layers_whose_skipping_helps(riffle8, folder, text):

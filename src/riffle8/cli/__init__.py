@@ -9,6 +9,7 @@ import torch
 import typer
 
 from riffle8.cli.compile import compile_command
+from riffle8.cli.console import printable
 from riffle8.cli.convert import convert
 from riffle8.cli.eval import eval_command
 from riffle8.cli.generate import generate
@@ -49,7 +50,7 @@ def main() -> None:
 
 
 def _show_warning(message: Warning | str, *origin: Any, **options: Any) -> None:
-    print(f"riffle8: note: {message}", file=sys.stderr)
+    print(f"riffle8: note: {printable(message)}", file=sys.stderr)
 
 
 def _run() -> None:
@@ -62,5 +63,6 @@ def _run() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    print(f"riffle8: {' '.join(message.split())}", file=sys.stderr)
+    lines = (line.strip() for line in message.split("\n"))
+    print(f"riffle8: {printable(' '.join(filter(None, lines)))}", file=sys.stderr)
     sys.exit(status)

@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import find_folder
@@ -44,6 +44,11 @@ def scheme_label(model: str, scheme: str, device: torch.device) -> str:
     return default_scheme_name(device) if scheme == "auto" else scheme
 
 
+def printable(value: object) -> str:
+    """Text from a file or a path, with whatever a terminal would act on spelled out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+
+
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
 
@@ -51,11 +56,18 @@ def print_json(result: object) -> None:
 @contextlib.contextmanager
 def progress_bar(description: str, *, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
     """Yields `report(done, total)`. Where standard error is no terminal, prints one line."""
-    console = Console(stderr=True, quiet=not shown)
+    console = Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False)
+    description, label = printable(description), TextColumn("{task.description}", markup=False)
     if not console.is_terminal:
-        console.print(description, markup=False, highlight=False, soft_wrap=True)
+        console.print(description, soft_wrap=True)
     with Progress(
-        console=console, transient=True, disable=not (shown and console.is_terminal)
+        label,
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not (shown and console.is_terminal),
     ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -21,6 +21,7 @@ from riffle8.cli.console import (
     check_calibration,
     megabytes,
     print_json,
+    printable,
     progress_bar,
     quiet_transformers,
 )
@@ -92,4 +93,4 @@ def convert(
         print_json({"source": source, "target": str(target), **asdict(summary)})
         return
     layers = sum(len(each.layers) for each in summary.schemes)
-    print(f"{target}: {layers} layers in 8 bits, {megabytes(summary.tensor_bytes)}")
+    print(f"{printable(target)}: {layers} layers in 8 bits, {megabytes(summary.tensor_bytes)}")

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from riffle8.checkpoints.summary import summarize
-from riffle8.cli.console import JsonOption, ModelArgument, megabytes, print_json
+from riffle8.cli.console import JsonOption, ModelArgument, megabytes, print_json, printable
 
 
 def inspect(model: ModelArgument, as_json: JsonOption = False) -> None:
@@ -13,7 +13,7 @@ def inspect(model: ModelArgument, as_json: JsonOption = False) -> None:
         print_json({"model": model, **asdict(summary)})
         return
     files = f"{summary.files} file{'s' * (summary.files != 1)}"
-    print(f"architecture  {summary.architecture}")
+    print(f"architecture  {printable(summary.architecture)}")
     print(f"format        {summary.format or 'not quantized'}")
     print(f"size          {summary.parameters:,} parameters, ", end="")
     print(f"{megabytes(summary.tensor_bytes)} in {files}")
