@@ -2,7 +2,7 @@
 
 from riffle8 import old_names as _old_names  # noqa: F401  (lets released pickles load)
 from riffle8 import overrides as _overrides  # noqa: F401  (registers PackedTensor's operators)
-from riffle8.checkpoints.files import CheckpointError
+from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.load import load
 from riffle8.checkpoints.save import save
 from riffle8.comparison import compare

@@ -103,6 +103,69 @@ def test_a_family_whose_own_checkpoints_hold_whole_stacks(tmp_path):
         assert_same_model(r8.load(tmp_path / folder, device="cpu"), model)
 
 
+def export_stacks(folder, family, block, turned, codes_name, scale_name, spell):
+    """Random codes as 3-D tensors. Gives their values as the model holds them."""
+    model, values = moe_model(family), {}
+    model.save_pretrained(folder, save_original_format=False)
+    is_held_turned = family in ("gpt_oss", "llama4_text")
+
+    def quantize(tensors):
+        for name in [name for name, each in tensors.items() if each.dim() == 3]:
+            held = tensors.pop(name)
+            count, n, k = (held.mT if is_held_turned else held).shape
+            rows, columns = block[0] or n, block[1] or k
+            codes = torch.randint(-128, 128, (count, n, k)).to(E4M3)
+            scale = 2.0 ** torch.randint(-12, -9, (count, -(-n // rows), -(-k // columns)))
+            spread = scale.repeat_interleave(rows, 1).repeat_interleave(columns, 2)[:, :n, :k]
+            values[name] = (codes.float() * spread).mT if is_held_turned else codes.float() * spread
+            tensors[name + codes_name] = (codes.mT if turned else codes).contiguous()
+            tensors[name + scale_name] = spell(scale.mT if turned else scale).contiguous()
+
+    edit_tensors(folder, quantize)
+    config = {"quant_method": "fp8", "weight_block_size": block if all(block) else None}
+    edit_config(
+        folder, quantization_config={"quant_method": "fbgemm_fp8"} if block == (1, 0) else config
+    )
+    return values
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(
+    ("block", "codes_name", "scale_name", "spell"),
+    [
+        ((16, 16), "", "_scale_inv", torch.clone),
+        ((1, 0), "", "_scale", torch.clone),
+        ((1, 0), "", "_scale", lambda scale: scale.mT),
+        ((1, 0), ".weight", ".weight_scale", torch.squeeze),
+        ((0, 0), "", "_weight_scale", torch.squeeze),
+    ],
+    ids=["blocks", "rows", "rows-turned", "rows-flat", "whole"],
+)
+def test_8_bit_stacks_in_either_orientation(
+    tmp_path, family, turned, block, codes_name, scale_name, spell
+):
+    values = export_stacks(
+        tmp_path / "source", family, block, turned, codes_name, scale_name, spell
+    )
+    convert(str(tmp_path / "source"), tmp_path / "converted")
+    for folder in ("source", "converted"):
+        model = r8.load(tmp_path / folder, device="cpu")
+        assert len(values) == 4
+        for name, expected in values.items():
+            assert torch.equal(model.get_parameter(name).dequantize(), expected)
+
+
+def test_llama_4_is_stored_as_one_matrix_for_each_expert(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = r8.quantize_model(moe_model("llama4_text"), "fp8")
+    r8.save(model, tmp_path)
+    codes = stored_tensors(tmp_path)["model.layers.0.feed_forward.experts.3.up_proj.weight"]
+    assert (codes.shape, codes.dtype) == ((96, 64), E4M3)
+    assert_same_model(r8.load(tmp_path, device="cpu"), model)
+    assert relative_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.015
+
+
 def test_float_experts_beside_8_bit_layers_stay_floats(tmp_path):
     model = r8.quantize_model(tiny_model("qwen3_moe"), "fp8", skip=["*.0.mlp.experts"])
     r8.save(model, tmp_path)

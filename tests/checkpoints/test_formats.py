@@ -97,6 +97,10 @@ def named(scale_name, spell=lambda scale: scale, **others):
     return store
 
 
+def exponents(scale):
+    return (scale.log2() + 127).byte()
+
+
 def ct(weights, inputs=None, kind="float", **fields):
     common = {"num_bits": 8, "type": kind}
     group = {
@@ -120,7 +124,7 @@ QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}
         (
             RAGGED | {"scale_fmt": "ue8m0"},
             (24, 48),
-            {"store": named("weight_scale_inv", lambda scale: (scale.log2() + 127).byte())},
+            {"store": named("weight_scale_inv", exponents)},
             r8.InputRule(),
         ),
         (
@@ -139,6 +143,26 @@ QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}
             NATIVE,
             (0, 0),
             {"family": "phi3", "store": named("weight_scale", torch.squeeze)},
+            r8.InputRule(),
+        ),
+        (RAGGED, (24, 48), {"store": named("scale", exponents)}, r8.InputRule()),
+        (RAGGED, (24, 48), {"store": named("qscale_weight", qscale_act=0.25)}, r8.InputRule()),
+        (
+            NATIVE | {"activation_scheme": "static"},
+            (0, 0),
+            {"store": named("qscale_weight", torch.squeeze, qscale_act=0.25)},
+            r8.InputRule("tensor", 0.25),
+        ),
+        (
+            {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+            (1, 32),
+            {"store": named("weight_scale_inv", exponents)},
+            r8.InputRule(),
+        ),
+        (
+            {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+            (1, 32),
+            {"store": named("weight_scale", exponents)},
             r8.InputRule(),
         ),
         (NATIVE, (0, 0), {"family": "qwen2", "tie_word_embeddings": True}, r8.InputRule()),

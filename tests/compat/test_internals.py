@@ -13,6 +13,8 @@ from torch import nn
 
 from riffle8.compat import modules, torch_internals, transformers_internals
 from tests.support import tiny_model
+from tests.support.checkpoint_files import stored_tensors
+from tests.support.moe_models import moe_model
 
 
 def test_a_dispatch_mode_is_counted():
@@ -76,8 +78,30 @@ def test_t5_keeps_modules_in_float32_and_names_its_spare_tensors(dtype, keeps):
     model = transformers_internals.build_model(transformers.T5Model, config, dtype)
     assert model.shared.weight.dtype == dtype
     assert transformers_internals.keeps_float32_modules(model, dtype) == keeps
+    assert transformers_internals.float32_module_names(model) == {"wo"}
     assert transformers_internals.spare_tensor_patterns(model)
     assert not transformers_internals.optional_tensor_patterns(model)
+
+
+def test_saving_undoes_the_conversions_of_loading(tmp_path):
+    moe_model("mixtral").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert all(each.was_used() for each in transformers_internals.source_conversions(model))
+    assert "model.layers.0.block_sparse_moe.gate.weight" in stored_tensors(tmp_path)
+    transformers_internals.set_source_conversions(model, [])
+    model.save_pretrained(tmp_path)
+    assert "model.layers.0.mlp.gate.weight" in stored_tensors(tmp_path)
+
+
+@pytest.mark.parametrize(("family", "is_plain"), [("qwen3_moe", True), ("gpt_oss", False)])
+def test_the_experts_interface_shows_its_gate(family, is_plain):
+    block = moe_model(family).model.layers[0].mlp
+    kind, x = type(block.experts), torch.randn(3, 8)
+    assert transformers_internals.has_experts_interface(kind)
+    assert not transformers_internals.has_experts_interface(type(block))
+    assert transformers_internals.has_plain_expert_gate(kind) == is_plain
+    gated = transformers_internals.apply_expert_gate(kind, block.experts, x)
+    assert torch.equal(gated, nn.functional.silu(x[:, :4]) * x[:, 4:]) == is_plain
 
 
 def test_a_loaded_adapter_is_noticed():

@@ -266,7 +266,9 @@ def test_a_static_scheme_leaves_the_experts_inputs_dynamic():
 
 def test_experts_of_another_form_are_left_with_a_warning():
     model = tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
-    with pytest.warns(UserWarning, match="have biases.* stay in 16 bits, as in model.layers.0"):
+    for layer in model.model.layers:
+        layer.mlp.experts.gain = torch.nn.Parameter(torch.ones(4))
+    with pytest.warns(UserWarning, match="other parameters.* 16 bits, as in model.layers.0"):
         assert not converted(r8.quantize_model(model))
 
 

@@ -6,6 +6,21 @@ FAMILIES = ("qwen3_moe", "mixtral", "deepseek_v3")
 
 _SIZES = {
     "mixtral": {"num_local_experts": 4, "intermediate_size": 32},
+    "granitemoe": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "aria_text": {"moe_num_experts": 4, "intermediate_size": 48},
+    "llama4_text": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 96,
+        "intermediate_size_mlp": 128,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["attention", "moe"],
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
     "deepseek_v3": {
         "moe_intermediate_size": 32,
         "n_routed_experts": 4,

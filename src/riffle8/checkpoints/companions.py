@@ -1,10 +1,16 @@
-"""The files that travel with a model's weights: its tokenizer, processor, code and licence."""
+"""The files that travel with a model's weights: its tokenizer, processor, code, licence, ..."""
 
+import json
+import os
 import shutil
 import warnings
-from pathlib import Path
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
-from riffle8.checkpoints.files import find_folder, first_line
+from riffle8.checkpoints.errors import CheckpointError, first_names
+from riffle8.checkpoints.files import ADAPTER_CONFIG, CONFIG, MODELOPT_CONFIG, weight_files
+from riffle8.checkpoints.hub import Snapshot
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -15,40 +21,128 @@ TOKENIZER_FILES = (
     "vocab.txt",
     "merges.txt",
     "tekken.json",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "chat_template.*",
-    "additional_chat_templates",
+    "tokenizer.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
-_OTHER_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*")
+MODULES = "modules.json"  # sentence-transformers' list of the steps after the model
+
+# The model's weights in any format, and what describes only those.
+_WEIGHTS = (
+    "*.safetensors",
+    "*.safetensors.index*.json",
+    "pytorch_model*",
+    "tf_model*",
+    "flax_model*",
+    "rust_model*",
+    "consolidated*",
+    "model*.bin",
+    "model*.pt",
+    "model*.pth",
+    "weight.bin",
+    "openvino_model*",
+    "*.ckpt*",
+    "*.gguf",
+    "*.onnx*",
+    "*.tflite",
+    "*.nemo",
+    "*.distcp",
+)
+_OUTDATED = (CONFIG, MODELOPT_CONFIG, ADAPTER_CONFIG, "params.json", "recipe.yaml")
+_TRAINING_STATE = (
+    "adapter_model.bin",
+    "optimizer.*",
+    "scheduler.*",
+    "scaler.pt",
+    "rng_state*",
+    "trainer_state.json",
+    "training_args.bin",
+    "runs/*",
+    "wandb/*",
+    "global_step*/*",
+)
 
 
-def copy_companions(name_or_path: str, target: Path, *, tokenizer: bool, code: bool) -> None:
+def copy_companions(name_or_path: str, target: Path, *, tokenizer: bool = True) -> None:
     """Copy them as they are from a folder or the hub. None of them is run."""
-    patterns = [*_OTHER_FILES, *(TOKENIZER_FILES if tokenizer else ()), *(["*.py"] if code else [])]
-    try:
-        source = _folder_with(name_or_path, patterns)
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        if tokenizer:
+    if (source := Path(name_or_path).expanduser()).is_dir():
+        files = _belonging(source, files_under(source, leaving=target))
+    else:
+        snapshot = Snapshot.holding(name_or_path, CONFIG)
+        source, listed = snapshot.folder, snapshot.list_files()
+        if listed is None:
             warnings.warn(
-                f"no tokenizer is written, since {name_or_path} cannot be reached: "
-                f"{first_line(error)}",
+                f"HF_HUB_OFFLINE is set, so of the other files of {name_or_path}, such as its "
+                "tokenizer's, only those in the cache come along",
                 stacklevel=3,
             )
-        return
-    for entry in {entry for pattern in patterns for entry in source.glob(pattern)}:
-        if entry.is_dir():
-            shutil.copytree(entry, target / entry.name, copy_function=shutil.copyfile)
-        else:
-            shutil.copyfile(entry, target / entry.name)
+        snapshot.fetch_if_present(MODULES)
+        files = _belonging(source, files_under(source) if listed is None else listed)
+        for file in files:
+            snapshot.fetch(file)
+    for file in files:
+        if tokenizer or not is_one_of(file, TOKENIZER_FILES):
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / file, target / file)
 
 
-def _folder_with(name_or_path: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def files_under(folder: Path, leaving: Path | None = None) -> list[str]:
+    """Relative paths, without what is hidden."""
+    found: list[str] = []
+    seen = {folder.resolve(), leaving and leaving.resolve()}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        places = {each: Path(parent, each).resolve() for each in folders if _is_shown(each)}
+        folders[:] = [each for each, place in places.items() if place not in seen]
+        seen.update(places.values())  # links may form a ring
+        paths = (Path(parent, each) for each in files if _is_shown(each))
+        found += (each.relative_to(folder).as_posix() for each in paths if each.is_file())
+    return sorted(found)
 
-    if (path := Path(name_or_path).expanduser()).is_dir():
-        return path
-    commit = find_folder(name_or_path, weights=False).name
-    wanted = [*patterns, "additional_chat_templates/*"]
-    return Path(snapshot_download(name_or_path, revision=commit, allow_patterns=wanted))
+
+def is_one_of(file: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(file, pattern) for pattern in patterns)
+
+
+def module_folders(folder: Path) -> set[str]:
+    """The folders that sentence-transformers reads beside the model."""
+    if not (folder / MODULES).is_file():
+        return set()
+    try:
+        paths = {
+            PurePosixPath(each["path"]) for each in json.loads((folder / MODULES).read_bytes())
+        }
+    except (ValueError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{folder / MODULES} is no list of modules: {error!r}") from error
+    return {path.parts[0] for path in paths if path.parts}
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name != "__pycache__"
+
+
+def _belonging(source: Path, listed: Iterable[str]) -> list[str]:
+    """All but other copies of the weights, the folders that hold such, and a trainer's state."""
+    paths = [PurePosixPath(each) for each in listed]
+    paths = [each for each in paths if all(map(_is_shown, each.parts))]
+    own = set(weight_files(source))
+    holders = {each.parts[0] for each in paths if is_one_of(each.name, _WEIGHTS)}
+    parts = {each for each in holders if (each.endswith("tokenizer"))} | module_folders(source)
+    left = (holders - parts) | set(_OUTDATED)
+    if extra := sorted(
+        each
+        for each in left - own
+        if each.endswith(".safetensors") and not each.startswith(("model", "consolidated"))
+    ):
+        warnings.warn(
+            f"{first_names(extra)} in {source} is not copied: it is no part of the checkpoint, "
+            "and a server would read it as one",
+            stacklevel=4,
+        )
+    files = [str(each) for each in paths if each.parts[0] not in left]
+    return [each for each in files if not is_one_of(each, _TRAINING_STATE)]

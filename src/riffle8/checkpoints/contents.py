@@ -2,19 +2,30 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from riffle8.checkpoints.files import StoredTensor, list_tensors
+from riffle8.checkpoints.errors import CheckpointError, first_names
+from riffle8.checkpoints.files import (
+    ADAPTER_CONFIG,
+    INDEX,
+    WEIGHTS,
+    StoredTensor,
+    list_tensors,
+    weight_files,
+)
 from riffle8.checkpoints.formats import read_description
 from riffle8.checkpoints.formats.description import Description
 from riffle8.checkpoints.stored_layer import StoredLayer, take_layer
-from riffle8.formats import FORMATS
+from riffle8.convert.scheme import Scheme
+from riffle8.formats import FLOAT_DTYPES, FORMATS
 
 # Some carry the name of a linear layer, but all belong to the cache and to attention.
 _CACHE_SCALE = re.compile(
     r"\.(([qkv]|kv|prob|prob_output)_(scale|zero_point)"
-    r"|([qkv]|qkv)_proj\.(output_(scale|zero_point)|[kv]_bias))$"
+    r"|([qkv]|qkv)_proj\.(output_(scale|zero_point)|[kv]_bias)"
+    r"|([qkv]|kv)_fake_quantizer\.qscale_act)$"
 )
 
 
@@ -26,7 +37,42 @@ class Contents:
     cache_scales: list[StoredTensor]
     others: dict[str, StoredTensor]
 
-    def note_cache_scales(self) -> None:
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        """All but the scales."""
+        return [*self.others.values(), *(each.codes for each in self.layers.values())]
+
+    def scheme_of(self, layer: StoredLayer, aliases: Sequence[str] = ()) -> Scheme:
+        assert self.description is not None
+        return layer.scheme(self.description, aliases)
+
+    def check_complete(self, missing: list[str]) -> None:
+        if missing:
+            raise CheckpointError(f"{self.folder} lacks the tensor {first_names(missing)}")
+
+    def check_is_float(self, stored: StoredTensor) -> None:
+        if stored.dtype in FLOAT_DTYPES:
+            return
+        if self.description is None:
+            raise CheckpointError(
+                f"{stored} is {stored.dtype_code}, but the configuration describes no quantization"
+            )
+        if stored.dtype in FORMATS:
+            raise not_a_layers_weight(stored)
+        raise CheckpointError(f"{stored} is {stored.dtype_code}, neither float nor an 8-bit format")
+
+    def note_what_is_not_applied(self) -> None:
+        if (self.folder / ADAPTER_CONFIG).is_file():
+            warnings.warn(
+                f"{self.folder} also holds an adapter, which is not applied; load it with peft",
+                stacklevel=3,
+            )
+        if (self.folder / WEIGHTS).is_file() and WEIGHTS not in weight_files(self.folder):
+            warnings.warn(
+                f"{self.folder / WEIGHTS} is not read, since {INDEX} lists other files; "
+                "transformers would read it in their place",
+                stacklevel=3,
+            )
         if self.cache_scales:
             warnings.warn(
                 f"{self.folder} has scales for an 8-bit KV cache; they are not used, and the "
@@ -42,12 +88,26 @@ def read_contents(folder: Path, tensors: dict[str, StoredTensor] | None = None) 
     if description is None:
         return Contents(folder, None, {}, [], others)
 
-    modules = [name.rpartition(".")[0] for name, each in others.items() if _holds_codes(each)]
-    layers = {module: take_layer(module, others) for module in modules}
+    codes = [name for name, each in others.items() if _holds_codes(each)]
+    layers = {layer.name: layer for layer in (take_layer(name, others) for name in codes)}
     cache_scales = [others.pop(name) for name in list(others) if _CACHE_SCALE.search(name)]
     return Contents(folder, description, layers, cache_scales, others)
 
 
+def check_shape(stored: StoredTensor, shape: tuple[int, ...], expected: Sequence[int]) -> None:
+    if shape != tuple(expected):
+        raise CheckpointError(f"{stored} has shape {shape}, not {tuple(expected)}")
+
+
+def not_a_layers_weight(stored: StoredTensor) -> CheckpointError:
+    return CheckpointError(
+        f"{stored} is 8-bit, but the model does not hold it as the weight of a linear layer or "
+        "of experts"
+    )
+
+
 def _holds_codes(tensor: StoredTensor) -> bool:
-    is_weight = tensor.name.endswith(".weight")
+    is_weight = tensor.name.endswith(".weight") or (
+        tensor.name.endswith("_proj") and len(tensor.shape) == 3
+    )
     return (is_weight and tensor.dtype in FORMATS) or tensor.name.endswith(".weight_packed")

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riffle8.checkpoints.errors import CheckpointError
+from riffle8.checkpoints.hub import Snapshot, is_hub_name
 from riffle8.ops.cuts import Cut
 
 CONFIG = "config.json"
@@ -21,6 +23,7 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 Progress = Callable[[int, int], None]  # steps done, and steps in all
 
@@ -47,10 +50,6 @@ class _OpenFiles:
 _open_files: ContextVar[_OpenFiles | None] = ContextVar("riffle8_open_files", default=None)
 
 
-class CheckpointError(ValueError):
-    """A checkpoint is missing, damaged or of a kind that cannot be read."""
-
-
 def find_folder(name_or_path: str | os.PathLike[str], *, weights: bool = True) -> Path:
     """A local folder as it is; for a hub name, its configuration and `weights`, downloaded."""
     path = Path(name_or_path).expanduser()
@@ -61,42 +60,35 @@ def find_folder(name_or_path: str | os.PathLike[str], *, weights: bool = True) -
     if path.exists():
         raise CheckpointError(f"{path} is a file; pass the folder that holds it and {CONFIG}")
 
-    try:
-        return _download(str(name_or_path), weights)
-    except CheckpointError:
-        raise
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        raise CheckpointError(
-            f"{str(name_or_path)!r} is neither a folder nor a model that the hub gives: "
-            f"{first_line(error)}"
-        ) from error
+    snapshot = Snapshot.holding(str(name_or_path), CONFIG)
+    snapshot.fetch_if_present(GENERATION_CONFIG, warn_offline=True)
+    for file in (MODELOPT_CONFIG, INDEX):
+        snapshot.fetch_if_present(file)
+    for file in weight_files(snapshot.folder) if weights else ():
+        snapshot.fetch_if_present(file)
+    return snapshot.folder
+
+
+def folder_if_here(name_or_path: str) -> Path | None:
+    """A local folder, or the one in the hub's cache for a name. Nothing is fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not name_or_path:
+        return None
+    if (path := Path(name_or_path).expanduser()).is_dir():
+        return path
+    cached = try_to_load_from_cache(name_or_path, CONFIG) if is_hub_name(name_or_path) else None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def _download(name: str, weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    folder = Path(hf_hub_download(name, CONFIG)).parent
-
-    def fetch_if_present(*files: str) -> None:
-        for file in files:
-            with contextlib.suppress(EntryNotFoundError):
-                hf_hub_download(name, file, revision=folder.name)  # the same commit for all
-
-    fetch_if_present(GENERATION_CONFIG, MODELOPT_CONFIG, INDEX)
-    if weights:
-        fetch_if_present(*weight_files(folder))
-    return folder
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, json finds the encoding itself
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} cannot be read as JSON: {error}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")

@@ -7,12 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from riffle8.checkpoints.files import Progress, StoredTensor
+from riffle8.checkpoints.files import Progress
 from riffle8.checkpoints.matching import Match
-from riffle8.checkpoints.stacks import CodeStack, FloatStack
 from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.compat.modules import own_buffers, own_parameters
-from riffle8.convert.expert_weights import STACKS, find_experts, install_experts, pack_stack
+from riffle8.convert.expert_weights import (
+    StackForm,
+    find_experts,
+    install_experts,
+    pack_stack,
+    stack_forms,
+)
 from riffle8.convert.linear_weights import WeightGroup, find_weights
 from riffle8.convert.scheme import Scheme
 from riffle8.functional import preshuffle
@@ -38,27 +43,28 @@ class Filler:
     ) -> None:
         self._model, self._match, self._scheme, self._skipped = model, match, scheme, skipped
         self._device, self._sharding = device, sharding
-        floats: dict[str, StoredTensor | FloatStack] = {**match.tensors, **match.float_stacks}
         state = model.state_dict(keep_vars=True)
-        self._sources = {id(state[name]): source for name, source in floats.items()}
-        self._placeholders = [state[name] for name in floats]  # which keeps their ids taken
+        self._sources = {id(state[name]): source for name, source in match.tensors.items()}
+        self._placeholders = [state[name] for name in match.tensors]  # or ids could be reused
 
     def fill(self, progress: Progress) -> None:
         model, match = self._model, self._match
         stored = _stored_groups(model, match)
         if match.is_8_bit:
-            groups, names = list(stored), {name.rpartition(".")[0] for name in match.code_stacks}
-            experts = {name: model.get_submodule(name) for name in sorted(names)}
+            groups, stacks = list(stored), (*match.code_stacks, *match.widened)
+            experts = {name.rpartition(".")[0] for name in stacks}
         else:
             groups = find_weights(model, self._skipped, head=self._scheme.head)
-            experts = find_experts(model, self._skipped)
+            experts = set(find_experts(model, self._skipped))
         converted = {(layer, "weight") for group in groups for layer in group.layers}
-        converted |= {(module, name) for module in experts.values() for name in STACKS}
+        stacked = sorted(experts | {name.rpartition(".")[0] for name in match.stacks})
+        for module in map(model.get_submodule, stacked):
+            converted |= {(module, name) for name in stack_forms(module)}
 
         # Largest first: the memory needed to quantize it is then free again for what follows.
         groups.sort(key=lambda each: -each.weight.numel())
         steps: list[Callable[[], None]] = [
-            *(partial(self._install_experts, *each) for each in experts.items()),
+            *(partial(self._install_experts, name, name in experts) for name in stacked),
             *(partial(self._install, group, stored.get(group)) for group in groups),
             *(partial(self._move, slots) for slots in _other_tensors(model, converted)),
         ]
@@ -90,29 +96,39 @@ class Filler:
             values, ranks = self._values(group.weight, cut), self._sharding.ranks
             group.install(pack_part(values, self._scheme, cut, ranks))
 
-    def _install_experts(self, module_name: str, module: nn.Module) -> None:
-        stacks: dict[str, PackedTensor] = {}
-        for name in STACKS:
-            source: CodeStack | None = self._match.code_stacks.get(f"{module_name}.{name}")
-            if source is None:
-                stacks[name] = self._packed_stack(module, name)
-                continue
-            stack = source.read(
-                self._device, module.get_parameter(name).dtype, self._cut(module, name)
+    def _install_experts(self, module_name: str, in_8_bits: bool) -> None:
+        module, stacks = self._model.get_submodule(module_name), {}
+        for name, form in stack_forms(module).items():
+            path, old, cut = (
+                f"{module_name}.{name}",
+                module.get_parameter(name),
+                self._cut(module, name),
             )
-            if module in self._skipped:
-                module.register_parameter(name, nn.Parameter(stack.dequantize(stack.dtype)))
+            turned_cut = cut and form.turned_cut(cut)
+            if (source := self._match.stacks.get(path)) is None:
+                values = form.turned(self._values(old, cut))
             else:
-                stacks[name] = preshuffle(stack)
+                values = source.read(self._device, old.dtype, turned_cut)
+            if in_8_bits and module not in self._skipped:
+                stacks[name] = self._packed_stack(values, path, form, turned_cut)
+            else:
+                floats = (
+                    values.dequantize(old.dtype) if isinstance(values, PackedTensor) else values
+                )
+                module.register_parameter(name, nn.Parameter(form.turned(floats).contiguous()))
+            del values  # before the next stack is read
         if stacks:
             install_experts(module, stacks)
 
-    def _packed_stack(self, module: nn.Module, name: str) -> PackedTensor:
-        cut = self._cut(module, name)
-        values = self._values(module.get_parameter(name), cut)
+    def _packed_stack(
+        self, values: Tensor, name: str, form: StackForm, cut: Cut | None
+    ) -> PackedTensor:
+        if isinstance(values, PackedTensor):
+            return preshuffle(values)
+        scheme = self._match.widened.get(name, self._scheme)
         if self._sharding is None or cut is None:
-            return pack_stack(values, name, self._scheme)
-        return pack_stack_part(values, name, self._scheme, cut, self._sharding.ranks)
+            return pack_stack(values, form, scheme)
+        return pack_stack_part(values, form, scheme, cut, self._sharding.ranks)
 
     def _move(self, slots: list[_Slot]) -> None:
         module, name = slots[0]

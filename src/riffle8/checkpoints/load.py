@@ -9,11 +9,18 @@ from typing import Any
 import torch
 
 from riffle8.checkpoints.contents import Contents, read_contents
-from riffle8.checkpoints.files import CheckpointError, Progress, find_folder
+from riffle8.checkpoints.errors import CheckpointError
+from riffle8.checkpoints.files import Progress, find_folder
 from riffle8.checkpoints.fill import Filler
-from riffle8.checkpoints.matching import Match, check_complete, match_tensors
-from riffle8.checkpoints.skeleton import build_skeleton, model_dtype, read_config
-from riffle8.compat.transformers_internals import keeps_float32_modules
+from riffle8.checkpoints.matching import Match, match_tensors
+from riffle8.checkpoints.origin import remember_origin
+from riffle8.checkpoints.skeleton import read_skeleton
+from riffle8.compat.transformers_internals import (
+    BUILDING,
+    keeps_float32_modules,
+    set_source_conversions,
+    source_conversions,
+)
 from riffle8.convert.linear_weights import skipped_modules, untie_heads
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.convert.scheme import Scheme, resolve_scheme
@@ -57,16 +64,16 @@ def load(
     if dtype is not None:
         check_float_dtype("dtype", dtype)
     contents = read_contents(find_folder(name_or_path))
-    config = read_config(contents.folder, str(name_or_path), trust_remote_code)
-    dtype = dtype or model_dtype(config, contents.others.values())
-    model = build_skeleton(contents.folder, config, dtype, trust_remote_code)
+    model = read_skeleton(contents, str(name_or_path), dtype, trust_remote_code)
+    dtype = model.config.dtype
     match = match_tensors(model, contents)
-    contents.note_cache_scales()
+    contents.note_what_is_not_applied()
     if match.is_8_bit and scheme != "auto":
         warnings.warn(f"{name_or_path} is already 8-bit, so it keeps its own scheme", stacklevel=2)
 
     if match.needs_transformers or keeps_float32_modules(model, dtype):
-        model = _load_with_transformers(model, contents, match, dtype)
+        with BUILDING:
+            model = _load_with_transformers(model, contents, match, dtype)
         match = replace(match, tensors={})
     sharding = None if ranks is None else plan_sharding(model, ranks)
     filler = Filler(model, match, resolved, skipped_modules(model, skip), target, sharding)
@@ -75,8 +82,10 @@ def load(
     if sharding is not None:
         sharding.connect(model)
     if fuse:
-        fuse_model(model)
+        with BUILDING:  # it runs the model's code, which may rely on the default dtype
+            fuse_model(model)
     guard_save_pretrained(model)
+    remember_origin(model, str(name_or_path))
     return model
 
 
@@ -95,9 +104,8 @@ def _load_with_transformers(
     skeleton: Any, contents: Contents, match: Match, dtype: torch.dtype
 ) -> Any:
     """The model with its float tensors, mapped whole. The rest get empty stand-ins."""
-    stacked = {each.name for stack in match.float_stacks.values() for each in stack.matrices}
-    state = {name: each.mapped() for name, each in contents.others.items() if name not in stacked}
-    for name in (*match.float_stacks, *match.code_stacks):
+    state = {each.name: each.mapped() for each in (*match.tensors.values(), *match.derived)}
+    for name in match.stacks:
         state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
     for layer in (source.stored for source in match.layers.values()):
         state[f"{layer.name}.weight"] = torch.zeros((), dtype=dtype).expand(layer.shape)
@@ -118,7 +126,8 @@ def _load_with_transformers(
         raise CheckpointError(
             f"{name} in {contents.folder} has shape {tuple(found)}, not {tuple(expected)}"
         )
-    check_complete(contents, sorted(report["missing_keys"]))
+    contents.check_complete(sorted(report["missing_keys"]))
+    set_source_conversions(model, source_conversions(skeleton))
     model.name_or_path = model.config.name_or_path = skeleton.name_or_path
     if skeleton.can_generate():
         model.generation_config = skeleton.generation_config

@@ -1,22 +1,21 @@
 """Building a transformers model whose parameters take no memory yet."""
 
+import contextlib
+import copy
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from riffle8.checkpoints.files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    CheckpointError,
-    StoredTensor,
-    read_json,
-)
+from riffle8.checkpoints.config_checks import SizeBound, check_fields, invalid_config
+from riffle8.checkpoints.contents import Contents
+from riffle8.checkpoints.errors import CheckpointError
+from riffle8.checkpoints.files import CONFIG, GENERATION_CONFIG, StoredTensor, read_json
 from riffle8.checkpoints.formats import CONFIG_KEYS
-from riffle8.compat.transformers_internals import build_model, with_special_floats
+from riffle8.compat.transformers_internals import BUILDING, build_model, with_special_floats
 from riffle8.formats import FLOAT_DTYPES
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModel")
@@ -28,6 +27,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any
 
     fields = without_quantization(read_json(folder / CONFIG))
     fields = with_special_floats(fields)
+    check_fields(fields, folder / CONFIG)
     kind, own_classes = fields.get("model_type"), fields.get("auto_map") or {}
     if trust_remote_code and "AutoConfig" in own_classes:
         config_class = _remote_class(own_classes["AutoConfig"], name)
@@ -45,7 +45,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any
     try:
         config = config_class.from_dict(fields if trust_remote_code else _without_kernels(fields))
     except Exception as error:  # each configuration class checks its fields in its own way
-        raise CheckpointError(f"{folder / CONFIG} is not valid: {error}") from error
+        raise invalid_config(fields, folder / CONFIG, error) from error
     config.name_or_path = name
     return config
 
@@ -76,7 +76,7 @@ def _remote_class(reference: str, name: str) -> Any:
         raise CheckpointError(f"{reference} of {name} cannot be imported: {error}") from error
 
 
-def model_dtype(config: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
+def _model_dtype(config: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
     """The configured float type, or else the commonest among `tensors`."""
     if config.dtype in FLOAT_DTYPES:
         return config.dtype
@@ -98,35 +98,78 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
         if named:
             return _remote_class(named[0], config.name_or_path)
     for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
     for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
         if type(config) in mapping:
             return mapping[type(config)]
     raise CheckpointError(f"transformers has no model for the architecture {config.architectures}")
 
 
-def build_skeleton(folder: Path, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """The model with its parameters on the meta device.
+def read_skeleton(
+    contents: Contents, name: str, dtype: torch.dtype | None, trust_remote_code: bool
+) -> Any:
+    """The model called `name`, with its parameters on the meta device.
 
     Buffers are real, since those that a checkpoint leaves out exist only as the constructor
     computes them.
     """
+    file = contents.folder / CONFIG
+    with BUILDING:
+        config = read_config(contents.folder, name, trust_remote_code)
+        dtype = dtype or _model_dtype(config, contents.others.values())
+        kind = model_class(config, trust_remote_code)
+        _check_size(kind, config, dtype, SizeBound(file, contents.tensors))
+        try:
+            with _on_each_parameter(_to_meta):
+                model = build_model(kind, config, dtype)
+            model.tie_weights()
+        except Exception as error:  # each model meets a bad field in its own way
+            raise invalid_config(read_json(file), file, error) from error
+    if model.can_generate() and (contents.folder / GENERATION_CONFIG).is_file():
+        model.generation_config = _read_generation_config(contents.folder / GENERATION_CONFIG)
+    return model.eval()
+
+
+def _check_size(kind: Any, config: Any, dtype: torch.dtype, bound: SizeBound) -> None:
+    """Builds the model once wholly on the meta device, where no size can exhaust the memory."""
+
+    def count(module: nn.Module, name: str, parameter: Tensor) -> None:
+        bound.count_parameter(f"a {type(module).__name__}'s {name}", parameter)
+
+    try:
+        with torch.device("meta"), _on_each_parameter(count):
+            model = build_model(kind, copy.deepcopy(config), dtype)
+    except CheckpointError:
+        raise
+    except Exception:  # the real build meets it too, unless the meta device was the cause
+        return
+    for name, buffer in model.named_buffers():
+        bound.check_size(name, buffer)
+
+
+def _to_meta(module: nn.Module, name: str, parameter: Tensor) -> nn.Parameter | None:
+    return (
+        None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    )
+
+
+@contextlib.contextmanager
+def _on_each_parameter(hook: Callable[[nn.Module, str, Tensor], Any]) -> Iterator[None]:
+    """Calls `hook` for each one that this thread registers."""
+    builder = threading.get_ident()
+    with nn.modules.module.register_module_parameter_registration_hook(
+        lambda *arguments: hook(*arguments) if threading.get_ident() == builder else None
+    ):
+        yield
+
+
+def _read_generation_config(file: Path) -> Any:
     from transformers import GenerationConfig
 
-    builder = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if threading.get_ident() != builder or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    fields = read_json(file)
     try:
-        model = build_model(model_class(config, trust_remote_code), config, dtype)
-    finally:
-        hook.remove()
-    model.tie_weights()
-    if model.can_generate() and (folder / GENERATION_CONFIG).is_file():
-        model.generation_config = GenerationConfig.from_dict(read_json(folder / GENERATION_CONFIG))
-    return model.eval()
+        return GenerationConfig.from_dict(fields)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{file} is not valid: {error}") from error

@@ -1,46 +1,64 @@
-"""Experts, which checkpoints store as separate linear layers and transformers holds in stacks."""
+"""Reading a stack of experts from its matrices on disk."""
 
-import re
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from riffle8.checkpoints.files import CheckpointError, StoredTensor, files_kept_open
-from riffle8.checkpoints.stored_layer import LayerSource
-from riffle8.convert.expert_weights import STACKS, block_of_each, join_matrices
+from riffle8.blocks import block_grid, resolve_block
+from riffle8.checkpoints.errors import CheckpointError
+from riffle8.checkpoints.files import StoredTensor, files_kept_open
+from riffle8.checkpoints.stored_layer import LayerSource, StoredLayer
+from riffle8.convert.expert_weights import block_of_each, join_matrices
+from riffle8.convert.scheme import Scheme
+from riffle8.nn.stored_scales import fits_grid
 from riffle8.ops.cuts import Cut
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import plain_storage
 from riffle8.tensor import PackedTensor, storage_of
 
-EXPERT_WEIGHT = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
+
+@dataclass(frozen=True)
+class ExpertSlice(StoredTensor):
+    """One expert's part of a tensor that holds all of them."""
+
+    expert: int
+    transposed: bool
+
+    def mapped(self, cut: Cut | None = None) -> Tensor:
+        own = super().mapped()[self.expert]
+        own = own.mT if self.transposed else own
+        return own if cut is None else cut.of(own)
 
 
 @dataclass(frozen=True)
 class FloatStack:
-    name: str  # a key of STACKS
     matrices: Sequence[StoredTensor]  # expert by expert
+    parts: int  # how many of them each expert has
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.matrices[0], ExpertSlice)
 
     def read(self, device: torch.device, dtype: torch.dtype, cut: Cut | None = None) -> Tensor:
-        parts, shape = len(STACKS[self.name]), self.matrices[0].shape
+        """As `[E, parts * N, K]`."""
+        shape = self.matrices[0].shape
         if cut is not None:
-            cut = cut.within_part(parts)
+            cut = cut.within_part(self.parts) if self.parts > 1 else cut
             shape = cut.shape_of(shape)
         stack = torch.empty((len(self.matrices), *shape), dtype=dtype, device=device)
         with files_kept_open():
             for place, stored in zip(stack, self.matrices, strict=True):
                 place.copy_(stored.mapped(cut))
-        return stack.view(-1, parts * shape[0], shape[1])
+        return stack.view(-1, self.parts * shape[0], shape[1])
 
 
 @dataclass(frozen=True)
 class CodeStack:
-    name: str
     matrices: Sequence[LayerSource]
+    parts: int
 
     def __post_init__(self) -> None:
         first = self.matrices[0]
@@ -51,11 +69,15 @@ class CodeStack:
                     "experts of a layer are multiplied as one"
                 )
 
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.matrices[0].stored.codes, ExpertSlice)
+
     def read(
         self, device: torch.device, dtype: torch.dtype, cut: Cut | None = None
     ) -> PackedTensor:
-        """In the plain layout."""
-        cut = cut and cut.within_part(len(STACKS[self.name]))
+        """As `[E, parts * N, K]`, in the plain layout."""
+        cut = cut.within_part(self.parts) if cut and self.parts > 1 else cut
         rules = set()
         with files_kept_open():
             for index, source in enumerate(self.matrices):
@@ -67,7 +89,44 @@ class CodeStack:
                 codes[index], scale[index] = matrix.packed, matrix.scale
                 rules.add(matrix.rule)
         stored = plain_storage(codes, scale, block_of_each(matrix.spec.block, matrix.shape))
-        return join_matrices(PackedTensor(stored, dtype), self.name).with_inputs(_common(rules))
+        return join_matrices(PackedTensor(stored, dtype), self.parts).with_inputs(_common(rules))
+
+
+def slices(whole: StoredTensor, *, transposed: bool = False) -> list[ExpertSlice]:
+    count, *shape = whole.shape
+    own = tuple(shape[::-1] if transposed else shape)
+    fields = whole.file, whole.name, own, whole.dtype_code
+    return [ExpertSlice(*fields, expert, transposed) for expert in range(count)]
+
+
+def layer_slices(whole: StoredLayer, scheme: Scheme, *, transposed: bool) -> list[LayerSource]:
+    """A 3-D tensor of codes as one layer `[N, K]` for each expert."""
+    codes = slices(whole.codes, transposed=transposed)
+
+    def for_each(numbers: StoredTensor | None, turned: bool = False) -> Sequence:
+        is_shared = numbers is None or numbers.shape[:1] != (len(codes),)
+        return (
+            [numbers] * len(codes)
+            if numbers is None or is_shared
+            else slices(numbers, transposed=turned)
+        )
+
+    # Block scales lie as the codes do. Exporters store row scales either way.
+    grid, shape = (
+        block_grid(codes[0].shape, resolve_block(scheme.block, codes[0].shape)),
+        whole.scale.shape[1:],
+    )
+    turned = len(shape) == 2 and fits_grid(shape[::-1], grid) and (transposed or 1 in shape)
+    columns = (
+        for_each(whole.scale, turned),
+        for_each(whole.input_scale),
+        for_each(whole.input_zero_point),
+    )
+    layers = (
+        replace(whole, codes=matrix, scale=scale, input_scale=inputs, input_zero_point=zero)
+        for matrix, scale, inputs, zero in zip(codes, *columns, strict=True)
+    )
+    return [LayerSource(layer, scheme, transposed=False) for layer in layers]
 
 
 def _common(rules: set[InputRule | None]) -> InputRule | None:
@@ -80,31 +139,3 @@ def _common(rules: set[InputRule | None]) -> InputRule | None:
         stacklevel=1,
     )
     return InputRule(symmetric=not any(rule and rule.has_zero_point for rule in rules))
-
-
-def stacking_order(converter: Any) -> Sequence[str] | None:
-    """The patterns of a stack's matrices, if stacking is all that transformers' converter does."""
-    steps = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
-    patterns = converter.source_patterns
-    plain = [("MergeModulelist", 0), ("Concatenate", 1)][: len(patterns)]
-    return patterns if steps == plain and len(converter.target_patterns) == 1 else None
-
-
-def names_on_disk(model: Any, stacks: Iterable[str]) -> dict[str, list[str]]:
-    """Each stack's matrices, expert by expert; under the family's own names if it has any."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    result = {}
-    for stack in stacks:
-        (module, _, kind), experts = stack.rpartition("."), range(len(model.get_parameter(stack)))
-        usual = [f"{module}.{expert}.{each}" for expert in experts for each in STACKS[kind]]
-        # Each matrix stands in as one number, its place in the stack, which shows where it goes.
-        places = torch.arange(len(usual), dtype=torch.float32, device="cpu")
-        stand_in = places.view(-1, len(STACKS[kind]), 1)
-        reverted = revert_weight_conversion(model, {stack: stand_in})
-        if len(reverted) == len(usual) and all(map(EXPERT_WEIGHT.fullmatch, reverted)):
-            names = sorted(reverted, key=lambda name: reverted[name].item())
-            result[stack] = [name.removesuffix(".weight") for name in names]
-        else:
-            result[stack] = usual
-    return result

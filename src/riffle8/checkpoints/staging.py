@@ -1,26 +1,48 @@
-"""Making a folder appear whole or not at all."""
+"""Making a checkpoint appear whole or not at all, without touching any other file."""
 
 import contextlib
+import filecmp
 import os
 import secrets
 import shutil
+import warnings
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 
-from riffle8.checkpoints.companions import TOKENIZER_FILES
-from riffle8.checkpoints.files import CONFIG, GENERATION_CONFIG, INDEX, MODELOPT_CONFIG
+from riffle8.checkpoints.companions import (
+    MODULES,
+    TOKENIZER_FILES,
+    files_under,
+    is_one_of,
+    module_folders,
+)
+from riffle8.checkpoints.errors import CheckpointError, first_names
+from riffle8.checkpoints.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    WEIGHTS,
+    read_json,
+    weight_files,
+)
 
-_MODEL_FILES = ("model*.safetensors", INDEX, GENERATION_CONFIG, MODELOPT_CONFIG)
+_SETTINGS = (CONFIG, INDEX, GENERATION_CONFIG, MODELOPT_CONFIG)
+_PROCESSOR_FILES = tuple(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))
+_SENTENCE_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
-def check_target(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
-    """`path`, resolved, if a checkpoint may be written there."""
+def check_target(
+    path: str | os.PathLike[str], *, overwrite: bool, source: Path | None = None
+) -> Path:
+    """`path`, resolved, if a checkpoint that comes from the folder `source` may be put there."""
     target = Path(path).expanduser().resolve()
     if not target.exists():
         return target
     if not target.is_dir():
         raise FileExistsError(f"{path} is a file; a checkpoint is a folder")
+    if source is not None and _shares_weights(target, source):
+        raise ValueError(f"{path} is the source itself, which would be lost; name another folder")
     if os.path.ismount(target) or target == Path.cwd():
         raise ValueError(f"{path} is in use as a mount or working folder; name a folder inside it")
     if any(target.iterdir()):
@@ -28,53 +50,142 @@ def check_target(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
             raise FileExistsError(
                 f"{path} is not empty; to replace it, pass overwrite=True or --overwrite"
             )
-        if not (target / CONFIG).is_file():
-            raise FileExistsError(f"{path} holds files but no checkpoint, so it is not replaced")
+        if not _holds_checkpoint(target):
+            raise FileExistsError(
+                f"{path} holds files but no checkpoint (a model's {CONFIG} and safetensors), so "
+                "it is not replaced"
+            )
     return target
 
 
 @contextlib.contextmanager
-def staged_folder(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
-    """Yields a folder beside `path`, which takes its place if the block succeeds."""
-    target = check_target(path, overwrite=overwrite)
+def staged_folder(
+    path: str | os.PathLike[str], *, overwrite: bool, source: Path | None = None
+) -> Iterator[Path]:
+    """Yields a folder beside `path`, whose files go there if the block succeeds."""
+    target = check_target(path, overwrite=overwrite, source=source)
     stage = _beside(target, "partial")
-    stage.mkdir(parents=True)
     try:
+        stage.mkdir(parents=True)
         yield stage
-        for file in stage.rglob("*"):
-            if file.is_file():
-                with file.open("rb+") as written:  # or a power cut could keep the name alone
-                    os.fsync(written.fileno())
-        check_target(path, overwrite=overwrite)  # someone may have written there meanwhile
+        for file in files_under(stage):
+            with (stage / file).open("rb+") as written:  # or a power cut could keep the name alone
+                os.fsync(written.fileno())
+        check_target(path, overwrite=overwrite, source=source)  # it may have changed meanwhile
         if target.exists():
             _replace(target, stage)
         else:
             stage.rename(target)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        _remove(stage)
+
+
+def _shares_weights(target: Path, source: Path) -> bool:
+    """By identity and not by name, since links may lead from one folder to the other."""
+    if not source.is_dir():
+        return False
+    if target.samefile(source):
+        return True
+    held = [file for file in target.glob("*.safetensors") if file.exists()]
+    read = [file for file in source.glob("*.safetensors") if file.exists()]
+    return bool({_identity(file) for file in held} & {_identity(file) for file in read})
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_dev, status.st_ino
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    try:
+        is_a_models = "model_type" in read_json(folder / CONFIG)
+    except CheckpointError:
+        return False
+    return is_a_models and any((folder / each).is_file() for each in (WEIGHTS, INDEX))
 
 
 def _replace(target: Path, stage: Path) -> None:
-    """Files that are no part of the old checkpoint, such as notes or `.git`, stay."""
-    obsolete: tuple[str, ...] = _MODEL_FILES
-    if any(_is_one_of(file, TOKENIZER_FILES) for file in stage.iterdir()):
-        obsolete += TOKENIZER_FILES
+    """The folder itself and its other files never move, so nothing can happen to them."""
     old = _beside(target, "replaced")
+    leaving = _old_files(target, files_under(stage))
+    arriving = _new_files(target, stage, leaving)
+    # The configuration leaves first and arrives last, so a mixture is never taken for a model.
+    moves = [(target / each, old / each) for each in sorted(leaving, key=CONFIG.__ne__)]
+    moves += [(stage / each, target / each) for each in sorted(arriving, key=CONFIG.__eq__)]
+    new_folders = {each for _, to in moves for each in to.parents if not each.exists()}
+    begun = []
     try:
-        target.rename(old)
-        stage.rename(target)
+        for origin, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((origin, destination))
+            origin.rename(destination)
     except BaseException:
-        if old.exists() and not target.exists():
-            old.rename(target)
+        for origin, destination in reversed(begun):
+            if not os.path.lexists(origin):
+                destination.rename(origin)
+        for folder in sorted(filter(Path.exists, new_folders), reverse=True):
+            folder.rmdir()
         raise
-    for entry in list(old.iterdir()):
-        if not _is_one_of(entry, obsolete) and not (target / entry.name).exists():
-            entry.rename(target / entry.name)
-    shutil.rmtree(old)
+    _remove(old)
+    _note_stray_weights(target)
 
 
-def _is_one_of(file: Path, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(file.name, pattern) for pattern in patterns)
+def _old_files(target: Path, new: list[str]) -> set[str]:
+    """Those of the checkpoint in `target`. A companion goes only if one of its kind arrives."""
+    if not (target / CONFIG).is_file():
+        return set()
+    names = {*_SETTINGS, WEIGHTS}
+    names.update(each for each in weight_files(target) if each.endswith(".safetensors"))
+    sentence_files = (*_SENTENCE_FILES, *(f"{each}/*" for each in module_folders(target)))
+    present = files_under(target)
+    for kind in (TOKENIZER_FILES, _PROCESSOR_FILES, sentence_files):
+        if any(is_one_of(each, kind) for each in new):
+            names.update(each for each in present if is_one_of(each, kind))
+    if "auto_map" in read_json(target / CONFIG):
+        names.update(each for each in new if each.endswith(".py"))
+    return {each for each in names if _lies_in(target, each) and (target / each).is_file()}
+
+
+def _new_files(target: Path, stage: Path, leaving: set[str]) -> list[str]:
+    """Where someone's own file has the name of a new one, such as README.md, theirs stays."""
+    new = files_under(stage)
+    taken = [
+        each
+        for each in new
+        if each not in leaving and (os.path.lexists(target / each) or not _lies_in(target, each))
+    ]
+    for each in sorted(set(taken) & {*_SETTINGS, *weight_files(stage)}):
+        raise FileExistsError(f"{target / each} is in the way, and is no part of the checkpoint")
+    same = filecmp.cmpfiles(stage, target, taken, shallow=False)[0]
+    if different := [each for each in taken if each not in same]:
+        warnings.warn(
+            f"{first_names(different, 3)} in {target} stayed, and the source's was not copied",
+            stacklevel=5,
+        )
+    return [each for each in new if each not in taken]
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    """False if it is reached through a link to a folder elsewhere."""
+    return (folder / name).parent.resolve().is_relative_to(folder)
+
+
+def _note_stray_weights(target: Path) -> None:
+    stray = sorted(file.name for file in target.glob("*.safetensors") if file.name != WEIGHTS)
+    if stray and not (target / INDEX).is_file():
+        warnings.warn(
+            f"{first_names(stray)} stayed in {target}, where vLLM and SGLang would read it as "
+            "part of the checkpoint",
+            stacklevel=5,
+        )
+
+
+def _remove(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+    except BaseException:  # an interrupt should not leave half of it behind
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _beside(target: Path, state: str) -> Path:

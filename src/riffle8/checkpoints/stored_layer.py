@@ -1,4 +1,4 @@
-"""One 8-bit linear layer on disk: its codes, and the tensors that give them meaning."""
+"""One 8-bit layer or stack on disk: its codes, and the tensors that give them meaning."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from riffle8.blocks import block_grid, ceil_div, resolve_block
-from riffle8.checkpoints.files import CheckpointError, StoredTensor
+from riffle8.checkpoints.errors import CheckpointError
+from riffle8.checkpoints.files import StoredTensor
 from riffle8.checkpoints.formats.description import WHOLE_ROW, Description
 from riffle8.convert.scheme import Scheme
 from riffle8.functional import from_codes
@@ -35,6 +36,14 @@ class StoredLayer:
     weight_zero_point: StoredTensor | None
     input_scale: StoredTensor | None
     input_zero_point: StoredTensor | None
+
+    @property
+    def weight_name(self) -> str:
+        return self.codes.name.removesuffix("_packed")
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return [each for each in vars(self).values() if isinstance(each, StoredTensor)]
 
     @property
     def size(self) -> int:
@@ -64,6 +73,10 @@ class StoredLayer:
                 f"{self.codes} is {self.codes.dtype_code}, but the configuration says "
                 f"{scheme.dtype}"
             )
+        # Mistral's block checkpoints hold input scales that their configuration does not use.
+        is_spare = self.input_scale is not None and self.input_scale.name.endswith(".qscale_act")
+        if is_spare and isinstance(scheme.block, tuple) and not scheme.static:
+            return scheme
         if self.input_scale is None:
             if scheme.static:
                 raise _lacks(self.codes, f"{self.name}.input_scale")
@@ -118,7 +131,7 @@ class StoredLayer:
 
     def _input_rule(self, scheme: Scheme, k: int) -> InputRule | None:
         rule = scheme.inputs
-        if rule is None or self.input_scale is None:
+        if rule is None or self.input_scale is None or not scheme.static:
             if rule is not None and rule.block[-1] == WHOLE_ROW:
                 return replace(rule, block=(int(rule.block[0]), k))
             return rule
@@ -149,24 +162,29 @@ class LayerSource:
         return self.stored.read(self.scheme, device, dtype, cut, transposed=self.transposed)
 
 
-def take_layer(name: str, tensors: dict[str, StoredTensor]) -> StoredLayer:
-    """Remove the tensors of the 8-bit layer `name` from `tensors`, and return them together."""
+def take_layer(weight: str, tensors: dict[str, StoredTensor]) -> StoredLayer:
+    """Remove the codes called `weight` and their scales from `tensors`, and return them."""
+    # A stack of experts is a parameter and no module, so its scales are as in down_proj_scale.
+    is_parameter = weight.endswith("_proj")
+    name, separator = (weight, "_") if is_parameter else (weight.rpartition(".")[0], ".")
 
     def take(*parts: str) -> StoredTensor | None:
-        found = [key for part in parts if (key := f"{name}.{part}") in tensors]
+        found = [key for part in parts if (key := f"{name}{separator}{part}") in tensors]
         if len(found) > 1:
             raise CheckpointError(f"{tensors[found[1]]} is unexpected beside {found[0]}")
         return tensors.pop(found[0]) if found else None
 
-    codes = take("weight", "weight_packed")
+    codes = tensors.pop(weight) if is_parameter else take("weight", "weight_packed")
     assert codes is not None
-    if len(codes.shape) != 2:
-        raise CheckpointError(f"{codes} has shape {codes.shape}; an 8-bit weight must be a matrix")
+    if len(codes.shape) not in (2, 3) or 0 in codes.shape:
+        raise CheckpointError(
+            f"{codes} has shape {codes.shape}; an 8-bit weight must be a matrix or a stack of them"
+        )
     shape = None
     if codes.name.endswith("_packed") and (shape := take("weight_shape")) is None:
         raise _lacks(codes, f"{name}.weight_shape")
     if (scale := take(*WEIGHT_SCALES)) is None:
-        raise _lacks(codes, f"{name}.weight_scale")
+        raise _lacks(codes, f"{name}{separator}weight_scale")
     take("input_scale_ub")  # FBGEMM's copy of a number that the configuration holds
     inputs = take(*INPUT_SCALES), take("input_zero_point")
     return StoredLayer(name, codes, shape, scale, take("weight_zero_point"), *inputs)

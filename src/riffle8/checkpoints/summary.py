@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from riffle8.blocks import Block
+from riffle8.checkpoints.config_checks import check_fields
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import (
     CONFIG,
-    CheckpointError,
     StoredTensor,
     find_folder,
-    first_line,
     list_tensors,
     read_json,
     weight_files,
 )
 from riffle8.checkpoints.formats.description import WHOLE_ROW
+from riffle8.checkpoints.hub import hub_errors
 from riffle8.checkpoints.stored_layer import StoredLayer
 from riffle8.convert.scheme import Scheme
 from riffle8.formats import dtype_name
@@ -54,8 +54,7 @@ def summarize(name_or_path: str) -> Summary:
 
     alike: dict[tuple[str, str, str], list[StoredLayer]] = defaultdict(list)
     for layer in contents.layers.values():
-        assert contents.description is not None
-        scheme = layer.scheme(contents.description)
+        scheme = contents.scheme_of(layer)
         codes = dtype_name(layer.codes.dtype) if layer.codes.dtype else "int8"
         alike[codes, _per(scheme.block), _inputs(scheme)].append(layer)
     schemes = [
@@ -66,6 +65,7 @@ def summarize(name_or_path: str) -> Summary:
     for each in contents.others.values():
         others[dtype_name(each.dtype) if each.dtype else each.dtype_code] += math.prod(each.shape)
     config = read_json(folder / CONFIG)
+    check_fields(config, folder / CONFIG)
     return Summary(
         architecture=next(iter(config.get("architectures") or ()), config.get("model_type")),
         format=contents.description.format if contents.description else None,
@@ -81,12 +81,8 @@ def summarize(name_or_path: str) -> Summary:
 def _list_on_hub(name: str, folder: Path) -> dict[str, StoredTensor]:
     from huggingface_hub import get_safetensors_metadata
 
-    try:
+    with hub_errors(f"the safetensors headers of {name} cannot be read"):
         files = get_safetensors_metadata(name, revision=folder.name).files_metadata
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        raise CheckpointError(
-            f"the safetensors headers of {name} cannot be read: {first_line(error)}"
-        ) from error
     return {
         key: StoredTensor(folder / file, key, tuple(header.shape), header.dtype)
         for file, metadata in files.items()

@@ -3,27 +3,30 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from riffle8.blocks import Block, resolve_block
+from riffle8.checkpoints.errors import first_names
 from riffle8.checkpoints.files import CONFIG, write_json
 from riffle8.checkpoints.formats.compressed_tensors import FORMAT_VERSION, OWN_KEY
 from riffle8.checkpoints.formats.description import WHOLE_ROW, Fields
+from riffle8.checkpoints.readers import layer_obstacles, model_obstacles
 from riffle8.checkpoints.shards import ShardWriter
 from riffle8.checkpoints.skeleton import without_quantization
-from riffle8.convert.expert_weights import split_matrices
+from riffle8.convert.expert_weights import holds_experts
+from riffle8.convert.linear_weights import output_heads
 from riffle8.convert.scheme import Scheme
 from riffle8.formats import FORMATS
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import Storage
 from riffle8.tensor import PackedTensor, oriented
 
-_EXPERT = re.compile(r"\.experts\.\d+\.")
+_IN_EXPERTS = re.compile(r"(.*\.experts)(\..*)?")
 
 
 class CheckpointWriter:
@@ -32,22 +35,31 @@ class CheckpointWriter:
     def __init__(self, folder: Path, shard_bytes: int) -> None:
         self._folder, self._shards = folder, ShardWriter(folder, shard_bytes)
         self._layers: dict[Scheme, list[str]] = defaultdict(list)
+        self._widened: dict[Scheme, list[str]] = defaultdict(list)
+        self._disk_names: dict[str, str] = {}  # of the 8-bit layers, by their names in memory
+        self._8_bit_experts: set[str] = set()
         self._float_layers: list[str] = []
-        self._obstacles: dict[str, list[str]] = defaultdict(list)
+        self._notes: dict[str, list[str]] = defaultdict(list)
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
         self._shards.add({name: tensor})
-        if name.endswith(".weight") and tensor.dim() == 2:
+        is_matrix = name.endswith(".weight") and tensor.dim() == 2
+        is_stack = tensor.dim() == 3 and _IN_EXPERTS.fullmatch(name) is not None
+        if (
+            (is_matrix or is_stack)
+            and tensor.dtype not in FORMATS
+            and "_scale" not in name.rpartition(".")[2]
+        ):
             self._float_layers.append(name.removesuffix(".weight"))
 
-    def add_layer(self, name: str, alias: str, weight: PackedTensor, *, transposed: bool) -> None:
+    def add_layer(self, name: str, alias: str, weight: PackedTensor, *, transposed: bool) -> Scheme:
         """weight: `[N, K]`. alias: the module's name in memory. transposed: it is a Conv1D."""
         stored = oriented(weight)
         stored = stored.in_dialect(FORMATS[stored.packed.dtype].in_dialect(fnuz=False))
         assert stored.scale is not None
         if not stored.scale.isfinite().all():
             raise ValueError(f"{name}.weight holds values that are not finite")
-        scheme = _scheme(stored)
+        scheme = written_scheme(stored)
         parts = {
             "weight": stored.packed.t() if transposed else stored.packed,
             "weight_scale": stored.scale.view(1) if scheme.block == "tensor" else stored.scale,
@@ -58,42 +70,82 @@ class CheckpointWriter:
             parts["input_zero_point"] = stored.input_zero_point.view(1).to(torch.int8)
         self._shards.add({f"{name}.{part}": tensor for part, tensor in parts.items()})
         self._layers[scheme] += dict.fromkeys((name, alias))
-        for obstacle in _obstacles(scheme, stored, transposed):
-            self._obstacles[obstacle].append(name)
+        self._disk_names[alias] = name
+        for obstacle in layer_obstacles(name, scheme, stored, transposed):
+            self.note_obstacle(obstacle, name)
+        return scheme
 
-    def add_stack(self, names: Iterable[str], stack: PackedTensor, kind: str) -> None:
-        """A stack of experts as linear layers with these names. kind: a key of `STACKS`."""
-        for name, matrix in zip(names, split_matrices(stack, kind), strict=True):
-            self.add_layer(name, name, matrix, transposed=False)
+    def mark_experts(self, module: str) -> None:
+        """The module of this name in memory has been written in 8 bits."""
+        self._8_bit_experts.add(module)
 
-    def finish(self, config: Fields, linear_layers: Iterable[str]) -> None:
-        """linear_layers: the names in memory of all of them, a tied head included."""
+    def mark_widened(self, stack: str, scheme: Scheme) -> None:
+        """The stack of this name in memory has been written as floats, which `scheme` restores."""
+        self._widened[scheme].append(stack)
+
+    def note(self, message: str, *layers: str) -> None:
+        """`finish` warns once of each message, with the layers in place of its `{}`."""
+        self._notes[message] += layers
+
+    def note_obstacle(self, obstacle: str, *layers: str) -> None:
+        self.note(f"{obstacle} ({{}}); riffle8 reads them", *layers)
+
+    def finish(self, config: Fields, model: Any) -> None:
+        """model: the one that was written, or its skeleton."""
         self._shards.finish()
-        quantized = {name for names in self._layers.values() for name in names}
-        ignored = {*self._float_layers, *linear_layers} - quantized
-        quantization = self._quantization_config(sorted({_ignore_entry(n) for n in ignored}))
-        for obstacle, names in self._obstacles.items():
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            warnings.warn(f"{obstacle} ({names[0]}{others}); riffle8 reads them", stacklevel=3)
+        scheme_of = {name: scheme for scheme, names in self._layers.items() for name in names}
+        modules = dict(model.named_modules())
+        linear = [name for name, each in modules.items() if isinstance(each, nn.Linear)]
+        # A layer that shares another's weight has none on disk, and so no scheme by its name.
+        schemes = {name: scheme_of.get(name) for name in (*linear, *self._disk_names)}
+        for obstacle, names in model_obstacles(model, schemes):
+            self.note_obstacle(obstacle, *names)
+
+        experts = [name for name, each in modules.items() if holds_experts(each)]
+        floats = {*self._float_layers, *linear, *experts} - scheme_of.keys() - self._8_bit_experts
+        heads = output_heads(model)
+        named = [
+            each
+            for name in self._disk_names
+            if modules.get(name) in heads
+            for each in (name, self._disk_names[name])
+        ]
+        quantization = self._quantization_config(
+            _ignore_entries(floats, set(scheme_of)), set(named)
+        )
+        for message, names in self._notes.items():
+            if names:
+                warnings.warn(message.format(first_names(names)), stacklevel=3)
         # Last, so that a folder that was cut short is never taken for a checkpoint.
         fields = without_quantization(config) | {"quantization_config": quantization}
         write_json(self._folder / CONFIG, fields)
 
-    def _quantization_config(self, ignore: list[str]) -> Fields:
-        groups: Fields = {}
-        own_inputs: Fields = {}
-        by_size = sorted(self._layers.items(), key=lambda item: -len(item[1]))
-        for number, (scheme, names) in enumerate(by_size):
-            inputs, own = _input_arguments(scheme)
-            groups[f"group_{number}"] = {
-                "targets": names if number else ["Linear"],
+    def _quantization_config(self, ignore: list[str], heads: set[str]) -> Fields:
+        own: Fields = {"format_version": FORMAT_VERSION, "inputs": {}}
+
+        def group(name: str, scheme: Scheme, targets: list[str]) -> Fields:
+            inputs, beyond_the_format = _input_arguments(scheme)
+            own["inputs"] |= {name: beyond_the_format} if beyond_the_format else {}
+            fields = {
+                "targets": targets,
                 "format": f"{_number_type(scheme)}-quantized",
                 "weights": _arguments(scheme, dynamic=False) | _weight_strategy(scheme.block),
                 "input_activations": inputs,
                 "output_activations": None,
             }
-            own_inputs |= {f"group_{number}": own} if own else {}
-        formats = {str(group["format"]) for group in groups.values()}
+            return {name: fields}
+
+        groups: Fields = {}
+        by_size = sorted(self._layers.items(), key=lambda item: -len(item[1]))
+        for number, (scheme, names) in enumerate(by_size):
+            # To a server a head is no Linear, so it is found only by its name.
+            targets = names if number else ["Linear", *sorted(heads.intersection(names))]
+            groups |= group(f"group_{number}", scheme, targets)
+        for number, (scheme, names) in enumerate(self._widened.items()):
+            own.setdefault("widened_experts", {}).update(
+                group(f"widened_{number}", scheme, sorted(names))
+            )
+        formats = {str(each["format"]) for each in groups.values()}
         return {
             "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -101,17 +153,23 @@ class CheckpointWriter:
             "config_groups": groups,
             "ignore": ignore,
             "kv_cache_scheme": None,
-            OWN_KEY: {"format_version": FORMAT_VERSION, "inputs": own_inputs},
+            OWN_KEY: own,
         }
 
 
-def _ignore_entry(name: str) -> str:
-    """One pattern stands for all the experts of a layer, which may be hundreds."""
-    before, *after = _EXPERT.split(name, maxsplit=1)
-    return rf"re:{re.escape(before)}\.experts($|\.)" if after else name
+def _ignore_entries(floats: set[str], quantized: set[str]) -> list[str]:
+    """One pattern stands for all the experts of a layer, by whatever names a reader asks."""
+    partly_8_bit = {each[1] for each in map(_IN_EXPERTS.fullmatch, quantized) if each}
+
+    def entry(name: str) -> str:
+        experts = _IN_EXPERTS.fullmatch(name)
+        is_whole = experts is not None and experts[1] not in partly_8_bit
+        return rf"re:{re.escape(experts[1])}($|\.)" if experts and is_whole else name
+
+    return sorted(set(map(entry, floats)))
 
 
-def _scheme(stored: Storage) -> Scheme:
+def written_scheme(stored: Storage) -> Scheme:
     """In a spelling that does not depend on the layer's size, so that layers share it."""
     k, block = stored.shape[1], stored.spec.block
     if block not in ("tensor", "row"):
@@ -161,22 +219,3 @@ def _input_arguments(scheme: Scheme) -> tuple[Fields | None, Fields]:
     if rule.block[0] == 1:
         return arguments | {"strategy": "group", "group_size": rule.block[1]}, own
     return arguments | {"strategy": "token"}, own | {"block": rule.block}
-
-
-def _obstacles(scheme: Scheme, stored: Storage, transposed: bool) -> Iterable[str]:
-    """Why other readers may refuse this layer, or compute something else."""
-    inputs, own = _input_arguments(scheme)
-    group = (inputs or {}).get("group_size", 1)
-    if stored.shape[1] % stored.block[1] or stored.shape[1] % group:
-        yield "other readers refuse blocks that do not divide a layer's inputs"
-    if stored.packed.dtype == torch.float8_e5m2:
-        yield "other readers take FP8 weights as e4m3 only"
-    if transposed:
-        yield "transformers does not read 8-bit Conv1D layers"
-    if own:
-        yield f"other readers do not apply an input rule's {' and '.join(own)}"
-    has_blocks = isinstance(scheme.block, tuple)
-    if scheme.dtype == "int8" and inputs is None:
-        yield "vLLM and SGLang may refuse INT8 weight-only layers, which they expect in int32 words"
-    elif (group > 1 or has_blocks) and (scheme.dtype, scheme.block) != ("fp8", (128, 128)):
-        yield "vLLM and SGLang may refuse groups and blocks other than FP8's 128 x 128"

@@ -48,6 +48,10 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that is in TARGET.")
     ] = False,
+    compact: Annotated[
+        bool,
+        typer.Option("--compact", help="Write experts as codes even if transformers needs floats."),
+    ] = False,
     trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -68,6 +72,7 @@ def convert(
                 skip=skip or (),
                 device=where,
                 overwrite=overwrite,
+                compact=compact,
                 shard_bytes=shard_bytes,
                 trust_remote_code=trust_remote_code,
                 progress=report,
@@ -86,7 +91,14 @@ def convert(
                 progress=report,
             )
         with progress_bar(f"Writing {target}") as report:
-            save(model, target, overwrite=overwrite, shard_bytes=shard_bytes, progress=report)
+            save(
+                model,
+                target,
+                overwrite=overwrite,
+                compact=compact,
+                shard_bytes=shard_bytes,
+                progress=report,
+            )
 
     summary = summarize(str(target))
     if as_json:

@@ -1,9 +1,15 @@
 """What riffle8 needs of transformers, and transformers has no public name for."""
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
+# To build a model, transformers changes torch's default dtype and patches its own classes, for
+# the whole process.
+BUILDING = threading.RLock()
 
 
 def with_special_floats(fields: dict[str, Any]) -> dict[str, Any]:
@@ -14,7 +20,8 @@ def with_special_floats(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    return model_class._from_config(config, dtype=dtype)
+    with BUILDING:
+        return model_class._from_config(config, dtype=dtype)
 
 
 def spare_tensor_patterns(model: Any) -> Iterable[str] | None:
@@ -31,6 +38,35 @@ def keeps_float32_modules(model: Any, dtype: torch.dtype) -> bool:
     if getattr(model, "_keep_in_fp32_modules_strict", None):
         return dtype.itemsize == 2
     return dtype == torch.float16 and bool(getattr(model, "_keep_in_fp32_modules", None))
+
+
+def float32_module_names(model: Any) -> set[str]:
+    """Parts of the names of the modules that the model's code wants in float32."""
+    lists = (getattr(model, f"_keep_in_fp32_modules{each}", None) for each in ("", "_strict"))
+    return {name for names in lists for name in names or ()}
+
+
+def source_conversions(model: Any) -> list | None:
+    """The renamings and conversions that loading applied, and that saving will undo."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_source_conversions(model: Any, conversions: list | None) -> None:
+    model._weight_conversions = conversions
+
+
+def has_experts_interface(module_class: type) -> bool:
+    """transformers marks each class that its experts interface can run."""
+    return hasattr(module_class, "_apply_gate")
+
+
+def has_plain_expert_gate(experts_class: Any) -> bool:
+    """Whether the gate is `act_fn(first half) * second half`."""
+    return experts_class._apply_gate.__name__ == "_default_apply_gate"
+
+
+def apply_expert_gate(experts_class: Any, module: nn.Module, gate_up: Tensor) -> Tensor:
+    return experts_class._apply_gate(module, gate_up)
 
 
 def has_loaded_adapter(model: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from riffle8.convert.calibration import Calibration, calibrate
-from riffle8.convert.expert_weights import STACKS, find_experts, install_experts, pack_stack
+from riffle8.convert.expert_weights import find_experts, quantize_experts, stack_forms
 from riffle8.convert.linear_weights import WeightGroup, find_weights, skipped_modules, untie_heads
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.convert.scheme import Scheme, resolve_scheme
@@ -51,7 +51,7 @@ def quantize_model(
     for group in groups:
         _check_weight(group.name, "weight", group.weight)
     for name, module in experts.items():
-        for stack in STACKS:
+        for stack in stack_forms(module):
             _check_weight(name, stack, module.get_parameter(stack))
 
     rules: dict[str, InputRule] = {}
@@ -64,8 +64,7 @@ def quantize_model(
     for group in groups:
         group.install(scheme.pack(group.as_matrix(group.weight.detach()), rules.get(group.name)))
     for module in experts.values():
-        stacks = {name: pack_stack(module.get_parameter(name), name, scheme) for name in STACKS}
-        install_experts(module, stacks)
+        quantize_experts(module, scheme)
     if scheme.head:
         untie_heads(model)
     if fuse:

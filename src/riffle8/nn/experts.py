@@ -16,10 +16,12 @@ from riffle8.ops.definition import needs_gradient
 from riffle8.ops.experts import combine, scatter_quantize, sort_choices
 from riffle8.ops.grouped_linear import grouped_linear
 from riffle8.ops.silu_mul_quantize import silu_mul_quantize
+from riffle8.ops.storage import Storage
 from riffle8.ops.target import Target
 from riffle8.tensor import PackedTensor, oriented
 
 Activation = Callable[[Tensor], Tensor]
+Stack = Storage | Tensor  # `[E, N, K]`; plain where an adapter has put its own in place
 
 
 class Experts(nn.Module):
@@ -29,6 +31,9 @@ class Experts(nn.Module):
     down: a PackedTensor `[E, H, I]`. `r8.preshuffle` both for speed.
     activation: an elementwise function or module, or transformers' name for one, such as "silu".
     """
+
+    float_class: type[nn.Module] | None = None  # what a converted module was before
+    is_transposed = False  # a converted module holds its stacks as `[E, K, N]` views
 
     def __init__(
         self, gate_up: PackedTensor, down: PackedTensor, activation: Activation | str = "silu"
@@ -44,8 +49,12 @@ class Experts(nn.Module):
 
         A choice outside `range(E)` adds nothing. The same call gives the same bits.
         """
-        x, gate_up, down = hidden_states, self.gate_up_proj, self.down_proj
-        _check_inputs(x, top_k_index, top_k_weights, down)
+        x, gate_up, down = (
+            hidden_states,
+            self._stack(self._first_stack()),
+            self._stack(self.down_proj),
+        )
+        _check_inputs(x, top_k_index, top_k_weights, down.shape[1], self.down_proj.device)
         if top_k_index.numel() == 0:
             return torch.zeros_like(x)
         rows, offsets = sort_choices(top_k_index, down.shape[0])
@@ -53,45 +62,53 @@ class Experts(nn.Module):
         # A CPU's own quantizer is faster on the copies than the reference is on the tokens.
         target = _target(gate_up, x) if x.is_cuda else None
         if target is None:
-            both = _product(differentiable.scatter(x, rows), gate_up, offsets)
+            hidden = grouped_product(differentiable.scatter(x, rows), gate_up, offsets)
         else:
-            both = _product_of_codes(
+            hidden = _product_of_codes(
                 *scatter_quantize(x, rows, target), target, gate_up, offsets, x.dtype
             )
-
-        gate, up = both.chunk(2, -1)
-        target = _target(down, both) if _is_silu(self.act_fn) else None
-        if target is None:
-            y = _product(self.act_fn(gate) * up, down, offsets)
-        else:
-            y = _product_of_codes(
-                *silu_mul_quantize(gate, up, target), target, down, offsets, x.dtype
-            )
+        y = self._project_down(hidden, down, offsets)
 
         if needs_gradient(y, top_k_weights):
             return differentiable.combine(y, rows, top_k_weights)
         return combine(y, rows, top_k_weights)
 
+    def _first_stack(self) -> Tensor:
+        return self.gate_up_proj
+
+    def _stack(self, weight: Tensor) -> Stack:
+        if isinstance(weight, PackedTensor):
+            return oriented(weight, self.is_transposed)
+        return weight.mT if self.is_transposed else weight
+
+    def _project_down(self, hidden: Tensor, down: Stack, offsets: Tensor) -> Tensor:
+        """From the first product's result to the second's."""
+        gate, up = hidden.chunk(2, -1)
+        target = _target(down, hidden) if _is_silu(self.act_fn) else None
+        if target is None:
+            return grouped_product(self.act_fn(gate) * up, down, offsets)
+        return _product_of_codes(
+            *silu_mul_quantize(gate, up, target), target, down, offsets, hidden.dtype
+        )
+
     def extra_repr(self) -> str:
-        weight = self.down_proj
-        text = "experts={}, hidden={}, intermediate={}".format(*weight.shape)
-        if not isinstance(weight, PackedTensor):
+        down = self._stack(self.down_proj)
+        text = "experts={}, hidden={}, intermediate={}".format(*down.shape)
+        if isinstance(down, Tensor):
             return text
-        codes = dtype_name(weight.packed.dtype)
-        return f"{text}, codes={codes}, block={weight.block}, layout={weight.layout_name}"
+        codes = dtype_name(down.packed.dtype)
+        return f"{text}, codes={codes}, block={down.block}, layout={down.spec.layout}"
 
 
-def _target(weight: Tensor, x: Tensor) -> Target | None:
+def _target(weight: Stack, x: Tensor) -> Target | None:
     """What a fused quantizer may turn x into. Those record no gradient."""
-    if not isinstance(weight, PackedTensor) or needs_gradient(x):
-        return None
-    return Target.input_of(oriented(weight))
+    return None if isinstance(weight, Tensor) or needs_gradient(x) else Target.input_of(weight)
 
 
-def _product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    if isinstance(weight, PackedTensor):
-        return grouped_linear(x, None, None, oriented(weight), offsets, x.dtype)
-    y = x.new_zeros((len(x), weight.shape[1]))  # an adapter has put a plain tensor in its place
+def grouped_product(x: Tensor, weight: Stack, offsets: Tensor) -> Tensor:
+    if not isinstance(weight, Tensor):
+        return grouped_linear(x, None, None, weight, offsets, x.dtype)
+    y = x.new_zeros((len(x), weight.shape[1]))
     for expert, rows in runs(offsets, len(x)):
         y[rows] = F.linear(x[rows], weight[expert])
     return y
@@ -101,13 +118,13 @@ def _product_of_codes(
     codes: Tensor,
     scale: Tensor,
     target: Target,
-    weight: Tensor,
+    weight: Stack,
     offsets: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    assert isinstance(weight, PackedTensor)
+    assert not isinstance(weight, Tensor)
     block = tuple(codes.shape) if isinstance(target.block, str) else (1, target.block[-1])
-    return grouped_linear(codes, scale, block, oriented(weight), offsets, dtype)
+    return grouped_linear(codes, scale, block, weight, offsets, dtype)
 
 
 def _is_silu(activation: object) -> bool:
@@ -148,22 +165,22 @@ def _check_weights(gate_up: object, down: object) -> None:
         raise ValueError(f"gate_up is on {gate_up.device}, but down is on {down.device}")
 
 
-def _check_inputs(x: Tensor, choices: Tensor, weights: Tensor, down: Tensor) -> None:
+def _check_inputs(
+    x: Tensor, choices: Tensor, weights: Tensor, hidden: int, device: torch.device
+) -> None:
     check_float_dtype("hidden_states' dtype", check_tensor("hidden_states", x).dtype)
     check_float_dtype("top_k_weights' dtype", check_tensor("top_k_weights", weights).dtype)
     if check_tensor("top_k_index", choices).dtype not in (torch.int32, torch.int64):
         raise TypeError(f"top_k_index must be int32 or int64, got {choices.dtype}")
-    if x.dim() != 2 or x.shape[1] != down.shape[1]:
-        raise ValueError(
-            f"hidden_states must have shape [T, {down.shape[1]}], got {tuple(x.shape)}"
-        )
+    if x.dim() != 2 or x.shape[1] != hidden:
+        raise ValueError(f"hidden_states must have shape [T, {hidden}], got {tuple(x.shape)}")
     if choices.dim() != 2 or choices.shape[0] != x.shape[0] or weights.shape != choices.shape:
         raise ValueError(
             f"top_k_index and top_k_weights must both have shape [{x.shape[0]}, top_k], "
             f"got {tuple(choices.shape)} and {tuple(weights.shape)}"
         )
-    if not x.device == choices.device == weights.device == down.device:
+    if not x.device == choices.device == weights.device == device:
         raise ValueError(
-            f"the experts are on {down.device}, but their inputs are on {x.device}, "
+            f"the experts are on {device}, but their inputs are on {x.device}, "
             f"{choices.device} and {weights.device}"
         )

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from riffle8.blocks import Block, block_grid, block_maximum, resolve_block
 
-WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both multiply, despite the second's name
-INPUT_SCALES = ("input_scale", "activation_scale")
+# All of them multiply, those called "inv" too.
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale", "scale_inv", "qscale_weight")
+INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 
 
 def fits_grid(shape: Sequence[int], grid: Sequence[int]) -> bool:

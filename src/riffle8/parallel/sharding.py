@@ -5,10 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from riffle8.compat.modules import own_children, own_parameters
-from riffle8.convert.expert_weights import holds_experts, why_not_gated_mlps
+from riffle8.convert.expert_weights import holds_experts, stack_forms, why_not_convertible
 from riffle8.models import sharded_layers
 from riffle8.nn.linear import Linear
 from riffle8.ops.cuts import Cut
@@ -37,11 +38,15 @@ class Sharding:
         default_factory=dict
     )
     attributes: dict[nn.Module, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    zeroed: list[tuple[nn.Module, str]] = field(default_factory=list)  # another rank adds these
 
     def connect(self, model: nn.Module) -> None:
         """Make the layers, whose parameters have been cut, act as the whole ones."""
         for module, attributes in self.attributes.items():
             vars(module).update(attributes)
+        for module, name in self.zeroed:
+            bias = module.get_parameter(name)
+            setattr(module, name, nn.Parameter(torch.zeros_like(bias), bias.requires_grad))
         for module, (kind, whole_size) in self.exchanges.items():
             sharded_layers.mix_in(module, kind, self.ranks, whole_size)
         for module in model.modules():
@@ -72,7 +77,7 @@ class _Planner:
         self.sharding, self._model, self._ranks = Sharding(ranks), model, ranks
         self._plan = dict(getattr(model, "tp_plan", None) or {})
         self._is_planned = False  # whether the plan names any module
-        has_experts = any(map(_are_gated_mlps, model.modules()))
+        has_experts = any(map(_are_known_experts, model.modules()))
         if not (has_experts or any(style.startswith("rowwise") for style in self._plan.values())):
             raise ValueError(f"{type(model).__name__} has no tensor-parallel plan (tp_plan)")
 
@@ -100,7 +105,7 @@ class _Planner:
         for key, child in module.named_children():
             if key not in experts:
                 self.visit(paths[key], child)
-            elif _are_gated_mlps(child):
+            elif _are_known_experts(child):
                 self._cut_experts(paths[key], child)
 
     def check_plan_applies(self) -> None:
@@ -176,11 +181,20 @@ class _Planner:
         self.sharding.attributes[layer]["out_features"] = cut.length
 
     def _cut_experts(self, name: str, module: Any) -> None:
-        size = module.down_proj.shape[2]
+        (first, form), (down, down_form) = stack_forms(module).items()
+        size, cuts = module.down_proj.shape[1 if form.transposed else 2], self.sharding.cuts
         own = self._ranks.even_share(size, f"the {size} intermediate channels of {name}")
-        up = range(size + own.start, size + own.stop)
-        self.sharding.cuts[module, "gate_up_proj"] = Cut(-2, 2 * size, (own, up))
-        self.sharding.cuts[module, "down_proj"] = Cut(-1, size, (own,))
+        if first == "up_proj":
+            rows = Cut(-2, size, (own,))
+        elif form.parts == 1:  # gate and up rows alternate
+            rows = Cut(-2, 2 * size, (range(2 * own.start, 2 * own.stop),))
+        else:
+            rows = Cut(-2, 2 * size, (own, range(size + own.start, size + own.stop)))
+        cuts[module, first] = form.turned_cut(rows)
+        cuts[module, down] = down_form.turned_cut(Cut(-1, size, (own,)))
+        if getattr(module, "has_bias", False):
+            cuts[module, f"{first}_bias"] = Cut(-1, rows.size, rows.runs)
+            self.sharding.zeroed += [(module, f"{down}_bias")] if self._ranks.rank else []
         self.sharding.attributes[module]["intermediate_dim"] = len(own)
         self.sharding.exchanges[module] = sharded_layers.SumsOutput, size
 
@@ -217,8 +231,8 @@ class _Planner:
         return holders
 
 
-def _are_gated_mlps(module: nn.Module) -> bool:
-    return holds_experts(module) and why_not_gated_mlps(module) is None
+def _are_known_experts(module: nn.Module) -> bool:
+    return holds_experts(module) and why_not_convertible(module) is None
 
 
 def _merged_parts(module: Any, styles: dict[str, str | None]) -> dict[str, tuple[int, ...]]:

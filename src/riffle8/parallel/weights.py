@@ -4,21 +4,22 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.blocks import Block, block_grid, resolve_block
-from riffle8.convert.expert_weights import STACKS, as_matrices, block_of_each, join_matrices
+from riffle8.convert.expert_weights import StackForm, as_matrices, block_of_each, join_matrices
 from riffle8.convert.scheme import Scheme
 from riffle8.functional import compute_scale, preshuffle, quantize
 from riffle8.nn.linear import as_parameter
 from riffle8.ops.cuts import Cut, cut_storage
 from riffle8.ops.ranks import Ranks
-from riffle8.tensor import PackedTensor, oriented
+from riffle8.tensor import PackedTensor, storage_of
 
 
 def cut_parameter(whole: Tensor, cut: Cut) -> nn.Parameter:
     if not isinstance(whole, PackedTensor):
         return nn.Parameter(cut.copy_of(whole.detach(), whole.device), whole.requires_grad)
-    stored = oriented(whole)
+    stored, transposed = storage_of(whole), whole._transposed
+    cut = Cut(-3 - cut.axis, cut.size, cut.runs) if transposed else cut
     part = cut_storage(stored, cut).packed_as(None if stored.spec.auto else stored.layout)
-    return as_parameter(PackedTensor(part, whole.dtype))
+    return as_parameter(PackedTensor(part, whole.dtype, transposed))
 
 
 def pack_part(values: Tensor, scheme: Scheme, cut: Cut, ranks: Ranks) -> PackedTensor:
@@ -28,13 +29,13 @@ def pack_part(values: Tensor, scheme: Scheme, cut: Cut, ranks: Ranks) -> PackedT
 
 
 def pack_stack_part(
-    stack: Tensor, name: str, scheme: Scheme, cut: Cut, ranks: Ranks
+    stack: Tensor, form: StackForm, scheme: Scheme, cut: Cut, ranks: Ranks
 ) -> PackedTensor:
     """`pack_stack`, likewise."""
-    matrices, cut = as_matrices(stack, name), cut.within_part(len(STACKS[name]))
+    matrices, cut = as_matrices(stack, form.parts), cut.within_part(form.parts)
     block = block_of_each(scheme.block, cut.whole_shape(matrices.shape[1:]))
     codes = _quantize_part(matrices, scheme.dtype, block, cut, ranks)
-    return preshuffle(join_matrices(codes, name).with_inputs(scheme.inputs))
+    return preshuffle(join_matrices(codes, form.parts).with_inputs(scheme.inputs))
 
 
 def _quantize_part(

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from riffle8.checkpoints.files import CONFIG, MODELOPT_CONFIG, CheckpointError, read_json
+from riffle8.checkpoints.errors import CheckpointError
+from riffle8.checkpoints.files import CONFIG, MODELOPT_CONFIG, read_json
 from riffle8.checkpoints.formats import compressed_tensors, fbgemm, fp8, modelopt, quark
 from riffle8.checkpoints.formats.description import Description, Fields, section, word
 
@@ -12,8 +13,12 @@ CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is an 
 _READERS: dict[str, Callable[[Fields], Description]] = {
     "compressed_tensors": compressed_tensors.describe,
     "fp8": fp8.describe,
+    "mxfp8": fp8.describe_mx,
     "fbgemm_fp8": fbgemm.describe,
     "modelopt": modelopt.describe,
+    "modelopt_fp8": modelopt.describe,
+    "modelopt_mxfp8": modelopt.describe,
+    "modelopt_mixed": modelopt.describe,
     "quark": quark.describe,
 }
 
@@ -32,7 +37,7 @@ def read_description(folder: Path) -> Description | None:
         if method not in _READERS:
             raise ValueError(
                 f"quant_method is {fields['quant_method']!r}; the formats that can be read are "
-                "compressed-tensors, fp8, fbgemm_fp8, modelopt and quark"
+                "compressed-tensors, fp8, mxfp8, fbgemm_fp8, modelopt and quark"
             )
         return _READERS[method](fields)
     except CheckpointError:

@@ -64,7 +64,12 @@ def describe(fields: Fields) -> Description:
         found = (schemes[each] for each in (*names, *matching, "Linear") if each in schemes)
         return next(found, None)
 
-    return Description("compressed-tensors", scheme_of)
+    widened: dict[str, Scheme] = {}
+    for name in (stacks := section(own, "widened_experts")):
+        group = section(stacks, name)
+        scheme = _scheme(group, section(section(own, "inputs"), name))
+        widened |= dict.fromkeys(_targets(group), scheme)
+    return Description("compressed-tensors", scheme_of, widened)
 
 
 def _check_storage_format(fields: Fields) -> None:

@@ -1,7 +1,7 @@
 """What every format's configuration comes down to, and checked access to its fields."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from riffle8.blocks import Block
@@ -11,6 +11,7 @@ from riffle8.ops.input_rule import InputRule
 Fields = dict[str, Any]
 
 WHOLE_ROW = 2**62  # as the extent of an input's block: all of K, whatever that is in a layer
+MXFP8 = Scheme("fp8", (1, 32))  # its scales are stored as exponents
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,12 @@ class Description:
     """Lists of unquantized layers have no part in this: a weight's stored dtype is surer.
 
     scheme_of: the scheme of an 8-bit layer, given the names that it goes by.
+    widened: 8-bit stacks of experts that are stored as floats, by their names in memory.
     """
 
     format: str
     scheme_of: Callable[[Sequence[str]], Scheme | None]
+    widened: Mapping[str, Scheme] = field(default_factory=dict)
 
 
 def uniform(format: str, scheme: Scheme) -> Description:

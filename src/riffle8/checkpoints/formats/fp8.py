@@ -1,6 +1,13 @@
-"""The native `fp8` format of DeepSeek, Qwen, AutoFP8 and transformers."""
+"""The native `fp8` format of DeepSeek, Qwen, AutoFP8 and transformers, and `mxfp8`."""
 
-from riffle8.checkpoints.formats.description import Description, Fields, extents, uniform, word
+from riffle8.checkpoints.formats.description import (
+    MXFP8,
+    Description,
+    Fields,
+    extents,
+    uniform,
+    word,
+)
 from riffle8.convert.scheme import Scheme
 
 
@@ -10,3 +17,7 @@ def describe(fields: Fields) -> Description:
         raise ValueError(f"activation_scheme must be static or dynamic, got {activations!r}")
     block = extents(fields, "weight_block_size") if fields.get("weight_block_size") else "tensor"
     return uniform("fp8", Scheme("fp8", block, static=activations == "static"))
+
+
+def describe_mx(fields: Fields) -> Description:
+    return uniform("mxfp8", MXFP8)

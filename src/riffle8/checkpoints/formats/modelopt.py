@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from riffle8.checkpoints.formats.description import (
+    MXFP8,
     Description,
     Fields,
     extent,
@@ -35,7 +36,9 @@ def _scheme(fields: Fields) -> Scheme:
         case "fp8_pb_wo":
             size = extent(fields, "group_size") if fields.get("group_size") else 128
             return Scheme("fp8", (size, size), inputs=None)
+        case "mxfp8":
+            return MXFP8
     raise ValueError(
         f"quant_algo is {fields['quant_algo']!r}; those that can be read are FP8, "
-        "FP8_PER_CHANNEL_PER_TOKEN and FP8_PB_WO"
+        "FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO and MXFP8"
     )
