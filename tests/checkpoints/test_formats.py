@@ -27,6 +27,7 @@ from tests.support.checkpoint_files import (
     read_config,
     stored_tensors,
 )
+from tests.support.every_model import build
 
 _ROOTS = [FIXTURES, *filter(None, [os.environ.get("RIFFLE8_TEST_CHECKPOINTS")])]
 _ALL = {file.parent.name: file.parent for root in _ROOTS for file in Path(root).glob("*/expected*")}
@@ -71,10 +72,18 @@ def copy_of(name, tmp_path):
 def export(folder, config, block, *, dtype=E4M3, store=None, family="llama", **changes):
     """Write a format by hand, with random codes. Gives each layer's values."""
     tiny_model(family, torch.bfloat16, **changes).save_pretrained(folder)
+    return encode(folder, config, block, is_projection, dtype, store)
+
+
+def is_projection(key):
+    return key.endswith("proj.weight") and "expert" not in key
+
+
+def encode(folder, config, block, is_chosen, dtype=E4M3, store=None):
     values = {}
 
     def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("proj.weight") and "expert" not in key]:
+        for key in list(filter(is_chosen, tensors)):
             name, (n, k) = key.removesuffix(".weight"), tensors.pop(key).shape
             rows, columns = block[0] or n, block[1] or k
             codes = torch.randint(-128, 128, (n, k)).to(dtype)
@@ -206,6 +215,24 @@ def test_a_format_written_by_hand_decodes_exactly(tmp_path, device, config, bloc
         if tensor.dtype == torch.bfloat16 and "experts" not in name:
             assert torch.equal(model.get_parameter(name).cpu(), tensor)
     assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("config", "block"),
+    [(NATIVE, (0, 0)), (NATIVE | {"weight_block_size": [16, 16]}, (16, 16)), (RAGGED, (24, 48))],
+    ids=["tensor", "blocks", "cut-blocks"],
+)
+def test_a_layer_that_transformers_splits_keeps_its_codes(tmp_path, config, block):
+    source = tmp_path / "source"
+    build("encoder:nomic_bert").save_pretrained(source)
+    values = encode(source, config, block, lambda key: key.endswith("Wqkv.weight"))
+    convert(str(source), tmp_path / "converted")
+    for folder in (source, tmp_path / "converted"):
+        attention = r8.load(folder, device="cpu").layers[1].self_attn
+        weights = [getattr(attention, f"{each}_proj").weight for each in "qkv"]
+        whole = torch.cat([each.dequantize() for each in weights])
+        assert torch.equal(whole, values["encoder.layers.1.attn.Wqkv"])
+        assert weights[1].block[0] == (16 if block == (16, 16) else 1)
 
 
 def test_int8_codes_that_compressed_tensors_packed_into_words(tmp_path):

@@ -60,6 +60,11 @@ def edit_quantization(folder, edit):
 
 
 def assert_same_model(actual, expected):
+    assert_same_tensors(actual, expected)
+    assert torch.equal(logits(actual), logits(expected))
+
+
+def assert_same_tensors(actual, expected):
     ours, theirs = actual.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
@@ -68,7 +73,6 @@ def assert_same_model(actual, expected):
             assert_same_packed(ours[name], tensor)
         else:
             assert torch.equal(ours[name], tensor), name
-    assert torch.equal(logits(actual), logits(expected))
 
 
 def write_tokenizer(folder):

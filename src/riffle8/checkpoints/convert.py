@@ -115,7 +115,7 @@ class _Plan:
 
     def steps_with_codes(self, skip: Iterable[str]) -> list[_Step]:
         model, match = self._model, self._match
-        steps: list[_Step] = [self._copy_layer(*each) for each in match.layers.items()]
+        steps = list(self._stored_layer_steps())
         if match.is_8_bit:
             stacks = (*match.code_stacks, *match.widened)
             experts = sorted({name.rpartition(".")[0] for name in stacks})
@@ -155,13 +155,26 @@ class _Plan:
         self._taken |= names
         return is_new
 
+    def _stored_layer_steps(self) -> Iterator[_Step]:
+        for name, layer in self._match.layers.items():
+            for source in [layer] if isinstance(layer, LayerSource) else layer.sources:
+                if source.stored.codes.name in self._taken:
+                    yield partial(CheckpointWriter.add_alias, name=source.stored.name, alias=name)
+                else:
+                    yield self._copy_layer(name, source)
+
     def _linear_steps(self, skipped: set[torch.nn.Module]) -> Iterator[_Step]:
         name_of = {module: name for name, module in self._model.named_modules()}
         for group in find_weights(self._model, skipped, head=False):
             names = (name_of[layer] for layer in group.layers)
-            found = [name for name in names if f"{name}.weight" in self._match.tensors]
-            for name in found:
-                stored = self._match.tensors[f"{name}.weight"]
+            # Scales go by their module's name, which a bare parameter on disk does not give.
+            found = {
+                name: stored
+                for name in names
+                if (stored := self._match.tensors.get(f"{name}.weight"))
+                and stored.name.endswith(".weight")
+            }
+            for name, stored in found.items():
                 yield self._quantize(stored, name, transposed=is_conv1d(group.layers[0]))
             self._rearranged += [] if found else [group.name]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.checkpoints.files import Progress
+from riffle8.checkpoints.joined_rows import JoinedRows
 from riffle8.checkpoints.matching import Match
 from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.compat.modules import own_buffers, own_parameters
@@ -27,6 +28,7 @@ from riffle8.parallel.weights import pack_part, pack_stack_part
 from riffle8.tensor import PackedTensor
 
 _Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters or buffers
+_Source = LayerSource | JoinedRows
 
 
 class Filler:
@@ -82,7 +84,7 @@ class Filler:
             return tensor.detach().to(self._device)
         return cut.copy_of(tensor.detach(), self._device)
 
-    def _install(self, group: WeightGroup, source: LayerSource | None) -> None:
+    def _install(self, group: WeightGroup, source: _Source | None) -> None:
         cut = self._cut(group.layers[0], "weight")
         if source is not None:
             weight = source.read(self._device, group.weight.dtype, cut)
@@ -143,7 +145,7 @@ class Filler:
             table[name] = new
 
 
-def _stored_groups(model: nn.Module, match: Match) -> dict[WeightGroup, LayerSource]:
+def _stored_groups(model: nn.Module, match: Match) -> dict[WeightGroup, _Source]:
     """Each 8-bit layer on disk, with the layers that are tied to it and have no codes there."""
     modules = {model.get_submodule(name): name for name in match.layers}
     tied: dict[int, list[nn.Module]] = defaultdict(list)

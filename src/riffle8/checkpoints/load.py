@@ -15,6 +15,7 @@ from riffle8.checkpoints.fill import Filler
 from riffle8.checkpoints.matching import Match, match_tensors
 from riffle8.checkpoints.origin import remember_origin
 from riffle8.checkpoints.skeleton import read_skeleton
+from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.compat.transformers_internals import (
     BUILDING,
     keeps_float32_modules,
@@ -105,10 +106,10 @@ def _load_with_transformers(
 ) -> Any:
     """The model with its float tensors, mapped whole. The rest get empty stand-ins."""
     state = {each.name: each.mapped() for each in (*match.tensors.values(), *match.derived)}
-    for name in match.stacks:
-        state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
-    for layer in (source.stored for source in match.layers.values()):
-        state[f"{layer.name}.weight"] = torch.zeros((), dtype=dtype).expand(layer.shape)
+    for name in (*match.stacks, *(f"{name}.weight" for name in match.layers)):
+        stored = match.layers.get(name.removesuffix(".weight"))
+        key = stored.stored.weight_name if isinstance(stored, LayerSource) else name
+        state[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
     try:
         model, report = type(skeleton).from_pretrained(
             None,

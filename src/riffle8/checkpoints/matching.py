@@ -11,6 +11,7 @@ from riffle8.checkpoints.contents import Contents, check_shape, not_a_layers_wei
 from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.expert_matching import Stacks, match_stacks, stored_names
 from riffle8.checkpoints.files import CONFIG, StoredTensor
+from riffle8.checkpoints.joined_rows import JoinedRows
 from riffle8.checkpoints.leftovers import account_for, warn_of_unused
 from riffle8.checkpoints.names import Names
 from riffle8.checkpoints.stacks import CodeStack
@@ -27,7 +28,7 @@ _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 class Match:
     """Sources under the model's own names: of modules or of tensors."""
 
-    layers: dict[str, LayerSource] = field(default_factory=dict)  # modules
+    layers: dict[str, LayerSource | JoinedRows] = field(default_factory=dict)  # modules
     stacks: Stacks = field(default_factory=dict)
     widened: dict[str, Scheme] = field(default_factory=dict)  # 8-bit stacks, stored as floats
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
@@ -48,16 +49,10 @@ def match_tensors(model: Any, contents: Contents) -> Match:
     state, names_of = model.state_dict(keep_vars=True), Names(model)
     match = Match(widened=_widened(model, contents), stacks=match_stacks(model, contents, names_of))
     stacked = {name for stack in match.stacks.values() for name in stored_names(stack)}
-    found, leftovers = set(match.stacks), []
+    layers = [each for each in contents.layers.values() if each.codes.name not in stacked]
+    leftovers = _match_layers(model, contents, names_of, layers, match)
+    found = {*match.stacks, *(f"{name}.weight" for name in match.layers)}
 
-    for layer in (each for each in contents.layers.values() if each.codes.name not in stacked):
-        names, is_derived = names_of(layer.weight_name)
-        if names:
-            name, source = _layer_source(model, contents, layer, None if is_derived else names[0])
-            match.layers[name] = source
-            found.add(names[0])
-        else:
-            leftovers.append(layer.codes)
     for stored in (contents.others[name] for name in sorted(contents.others.keys() - stacked)):
         names, is_derived = names_of(stored.name)
         if not names and stored.name.endswith("_proj.bias"):  # Quark's name for a stack's
@@ -110,16 +105,54 @@ def _check_has_siblings(stored: StoredTensor, count: int, contents: Contents) ->
         contents.check_complete([each for each in siblings if each not in contents.others])
 
 
-def _layer_source(
-    model: nn.Module, contents: Contents, layer: StoredLayer, weight: str | None
-) -> tuple[str, LayerSource]:
-    """weight: its name in memory; None if transformers would rearrange it."""
-    name, _, own = (weight or "").rpartition(".")
+def _match_layers(
+    model: nn.Module, contents: Contents, names_of: Names, layers: list[StoredLayer], match: Match
+) -> list[StoredTensor]:
+    """Put the 8-bit layers into `match`, and give the codes that have no place there."""
+    leftovers, rearranged = [], defaultdict(list)
+    for layer in layers:
+        names, is_derived = names_of(layer.weight_name)
+        if not names:
+            leftovers.append(layer.codes)
+        elif is_derived:
+            rearranged[names[0]].append(layer)
+        else:
+            name, module = _linear_layer(model, names[0], layer)
+            check_shape(layer.codes, layer.shape, module.get_parameter("weight").shape)
+            source = LayerSource(layer, contents.scheme_of(layer, (name,)), is_conv1d(module))
+            if match.layers.setdefault(name, source) is not source:
+                raise CheckpointError(f"{layer.codes} is the second weight for {name}")
+    for parts in rearranged.values():
+        match.layers |= _joined_layers(model, contents, names_of, parts)
+    return leftovers
+
+
+def _joined_layers(
+    model: nn.Module, contents: Contents, names_of: Names, parts: list[StoredLayer]
+) -> dict[str, JoinedRows]:
+    try:
+        traced = names_of.trace_rows({each.weight_name: each.shape[0] for each in parts})
+    except (RuntimeError, ValueError, IndexError) as error:  # it does more than move rows
+        raise not_a_layers_weight(parts[0].codes) from error
+    joined = {}
+    for weight, rows in traced.items():
+        name, module = _linear_layer(model, weight, parts[0])
+        if rows.shape[1:] != (1,) or is_conv1d(module):
+            raise not_a_layers_weight(parts[0].codes)
+        for part in parts:
+            shape = (len(rows), *part.shape[1:])
+            check_shape(part.codes, shape, module.get_parameter("weight").shape)
+        sources = [LayerSource(each, contents.scheme_of(each, (name,)), False) for each in parts]
+        joined[name] = JoinedRows(sources, rows.flatten().long())
+    return joined
+
+
+def _linear_layer(model: nn.Module, weight: str, layer: StoredLayer) -> tuple[str, nn.Module]:
+    name, _, own = weight.rpartition(".")
     module = model.get_submodule(name)
     if own != "weight" or not (isinstance(module, nn.Linear) or is_conv1d(module)):
         raise not_a_layers_weight(layer.codes)
-    check_shape(layer.codes, layer.shape, module.get_parameter("weight").shape)
-    return name, LayerSource(layer, contents.scheme_of(layer, (name,)), is_conv1d(module))
+    return name, module
 
 
 def _untie_8_bit_heads(model: nn.Module, match: Match) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,16 @@ class Names:
             return [] if name is None else [name], False
         targets = self._by_pattern[pattern].target_patterns
         return [name, *(name.replace(targets[0], each) for each in targets)], True
+
+    def trace_rows(self, heights: Mapping[str, int]) -> dict[str, Tensor]:
+        """For matrices on disk that one converter takes: what it makes of their rows' numbers."""
+        name, pattern = self._find(next(iter(heights)), self._converters)
+        converter = copy.deepcopy(self._by_pattern[pattern])
+        numbers = torch.arange(sum(heights.values()), dtype=torch.float64, device="cpu")
+        for stored, own in zip(heights, numbers.split(list(heights.values())), strict=True):
+            pattern = self._find(stored, self._converters)[1]
+            converter.add_tensor(name, stored, pattern, own.unsqueeze(1))
+        return converter.convert(name, model=self._model, config=self._model.config)
 
     def whole_stack(self, stored: str) -> str | None:
         """The stack of experts that this tensor is, in one orientation or the other."""

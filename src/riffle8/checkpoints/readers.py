@@ -73,6 +73,12 @@ def model_obstacles(
         "vLLM and SGLang read an 8-bit head only for some families, and SGLang not in blocks",
         [name for name in quantized if modules.get(name) in heads],
     )
+    floats = [modules[name] for name, scheme in schemes.items() if scheme is None]
+    tied = {id(layer.weight) for layer in floats if layer not in heads}
+    yield (
+        "transformers ties the codes of a shared layer, but not its scales",
+        [name for name in quantized if name in modules and id(modules[name].weight) in tied],
+    )
     kept = [rf"(^|\.){re.escape(each)}($|\.)" for each in float32_module_names(model)]
     yield (
         "other readers keep this model's _keep_in_fp32_modules in floats, and refuse their codes",

@@ -89,7 +89,9 @@ class CodeStack:
                 codes[index], scale[index] = matrix.packed, matrix.scale
                 rules.add(matrix.rule)
         stored = plain_storage(codes, scale, block_of_each(matrix.spec.block, matrix.shape))
-        return join_matrices(PackedTensor(stored, dtype), self.parts).with_inputs(_common(rules))
+        return join_matrices(PackedTensor(stored, dtype), self.parts).with_inputs(
+            common_rule(rules)
+        )
 
 
 def slices(whole: StoredTensor, *, transposed: bool = False) -> list[ExpertSlice]:
@@ -129,12 +131,12 @@ def layer_slices(whole: StoredLayer, scheme: Scheme, *, transposed: bool) -> lis
     return [LayerSource(layer, scheme, transposed=False) for layer in layers]
 
 
-def _common(rules: set[InputRule | None]) -> InputRule | None:
-    """The largest of several static scales would round the other experts' inputs more coarsely."""
+def common_rule(rules: set[InputRule | None]) -> InputRule | None:
+    """The largest of several static scales would round the other matrices' inputs more coarsely."""
     if len(rules) == 1:
         return rules.pop()
     warnings.warn(
-        "the experts of a layer have different static input scales; they are not used, and each "
+        "the matrices of a layer have different static input scales; they are not used, and each "
         "token's scale is computed instead",
         stacklevel=1,
     )

@@ -75,6 +75,11 @@ class CheckpointWriter:
             self.note_obstacle(obstacle, name)
         return scheme
 
+    def add_alias(self, name: str, alias: str) -> None:
+        """The layer `name`, which has been added, also holds the rows of the module `alias`."""
+        next(names for names in self._layers.values() if name in names).append(alias)
+        self._disk_names[alias] = name
+
     def mark_experts(self, module: str) -> None:
         """The module of this name in memory has been written in 8 bits."""
         self._8_bit_experts.add(module)
