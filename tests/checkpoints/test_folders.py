@@ -72,6 +72,17 @@ def test_only_the_old_checkpoints_files_go(tmp_path, source):
     assert_same_model(r8.load(target), r8.load(source, "fp8"))
 
 
+def test_weights_that_the_index_does_not_list_stay(tmp_path):
+    model = small_model()
+    r8.save(model, tmp_path, shard_bytes=60_000)
+    write(tmp_path, {"model.safetensors": "mine"})
+    with pytest.raises(FileExistsError, match="is in the way"):
+        r8.save(model, tmp_path, overwrite=True)
+    with pytest.warns(UserWarning, match="transformers would read it in place"):
+        r8.save(model, tmp_path, overwrite=True, shard_bytes=100_000)
+    assert (tmp_path / "model.safetensors").read_text() == "mine"
+
+
 def test_a_file_with_the_name_of_a_new_shard_is_not_replaced(tmp_path):
     model = small_model()
     r8.save(model, tmp_path / "out")
@@ -116,6 +127,13 @@ def test_the_source_is_never_replaced(tmp_path, source, monkeypatch):
     assert contents(source) == before
 
 
+def test_a_source_that_borrows_only_its_configuration_is_not_replaced(tmp_path, source):
+    tuned = shutil.copytree(source, tmp_path / "tuned")
+    (tuned / "config.json").unlink()
+    (tuned / "config.json").symlink_to(source / "config.json")
+    assert_refused("the source itself", "convert", tuned, source, "--overwrite")
+
+
 def test_the_source_may_lie_in_the_target_or_around_it(tmp_path, source):
     before = contents(source)
     convert(str(source), tmp_path / "out")
@@ -127,9 +145,11 @@ def test_the_source_may_lie_in_the_target_or_around_it(tmp_path, source):
         assert contents(source / "fp8").keys() == before.keys()
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("how", ["convert", "save"])
 def test_all_that_belongs_to_the_model_comes_along(tmp_path, source, how):
     others = ("README.md", "LICENSE", "custom.py", "sparse_linear.pt", "assets/logo.png")
+    others += ("speech_tokenizer/model.safetensors",)
     write(source, SENTENCE_FILES | dict.fromkeys(others, "kept"))
     expected = contents(source)
     copies = ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "optimizer.pt")
@@ -137,17 +157,19 @@ def test_all_that_belongs_to_the_model_comes_along(tmp_path, source, how):
     if how == "convert":
         convert(str(source), tmp_path / "out")
     else:
-        r8.save(r8.load(source), tmp_path / "out")
+        r8.save(r8.load(source, "fp8"), tmp_path / "out")
     found = contents(tmp_path / "out")
     assert found.keys() == expected.keys()
     assert all(found[name] == expected[name] for name in (*SENTENCE_FILES, *others))
 
 
-def test_safetensors_beside_the_checkpoint_are_named_and_left(tmp_path, source):
-    write(source, {"head.safetensors": "mine"})
-    with pytest.warns(UserWarning, match=r"head\.safetensors in .* is not copied"):
+@pytest.mark.parametrize("file", ["head.safetensors", "model-mtp.safetensors", "vae/model.pt"])
+def test_unknown_weights_beside_the_checkpoint_are_named_and_left(tmp_path, source, file):
+    expected = contents(source).keys()
+    write(source, {file: "mine"})
+    with pytest.warns(UserWarning, match=f"^{file.split('/')[0]} in .* is not copied"):
         convert(str(source), tmp_path / "out")
-    assert not (tmp_path / "out" / "head.safetensors").exists()
+    assert contents(tmp_path / "out").keys() == expected
 
 
 OPERATIONS = [

@@ -34,7 +34,9 @@ _ALL = {file.parent.name: file.parent for root in _ROOTS for file in Path(root).
 SAMPLES = [pytest.param(folder, id=name) for name, folder in sorted(_ALL.items())]
 Q = "model.layers.0.self_attn.q_proj"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*KV cache", "ignore:.*riffle8 reads them")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*KV cache", "ignore:.*riffle8 reads them", "ignore:expected.safetensors"
+)
 
 
 @pytest.mark.parametrize("sample", SAMPLES)

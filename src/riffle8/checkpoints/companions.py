@@ -54,6 +54,18 @@ _WEIGHTS = (
     "*.nemo",
     "*.distcp",
 )
+# Of the folders and safetensors files that hold weights: those that the model runs beside its own,
+# and those that are known to repeat them. Any other is left with a warning.
+_PARTS = ("*tokenizer", "*codec", "*vocoder")
+_KNOWN_COPIES = (
+    "onnx*",
+    "openvino*",
+    "coreml",
+    "metal",
+    "original",
+    "checkpoint-*",
+    "consolidated*",
+)
 _OUTDATED = (CONFIG, MODELOPT_CONFIG, ADAPTER_CONFIG, "params.json", "recipe.yaml")
 _TRAINING_STATE = (
     "adapter_model.bin",
@@ -130,19 +142,16 @@ def _belonging(source: Path, listed: Iterable[str]) -> list[str]:
     """All but other copies of the weights, the folders that hold such, and a trainer's state."""
     paths = [PurePosixPath(each) for each in listed]
     paths = [each for each in paths if all(map(_is_shown, each.parts))]
-    own = set(weight_files(source))
+    paths = [each for each in paths if not is_one_of(str(each), _TRAINING_STATE)]
+    own = {PurePosixPath(each).parts[0] for each in weight_files(source)}
     holders = {each.parts[0] for each in paths if is_one_of(each.name, _WEIGHTS)}
-    parts = {each for each in holders if (each.endswith("tokenizer"))} | module_folders(source)
-    left = (holders - parts) | set(_OUTDATED)
-    if extra := sorted(
-        each
-        for each in left - own
-        if each.endswith(".safetensors") and not each.startswith(("model", "consolidated"))
-    ):
+    holders -= {each for each in holders if is_one_of(each, _PARTS)} | module_folders(source)
+    folders = {each.parts[0] for each in paths if len(each.parts) > 1}
+    unknown = (each for each in holders - own if each in folders or each.endswith(".safetensors"))
+    if unnamed := sorted(each for each in unknown if not is_one_of(each, _KNOWN_COPIES)):
         warnings.warn(
-            f"{first_names(extra)} in {source} is not copied: it is no part of the checkpoint, "
-            "and a server would read it as one",
+            f"{first_names(unnamed, 3)} in {source} is not copied: it holds weights that are no "
+            "part of the checkpoint; copy it yourself if the model needs it",
             stacklevel=4,
         )
-    files = [str(each) for each in paths if each.parts[0] not in left]
-    return [each for each in files if not is_one_of(each, _TRAINING_STATE)]
+    return [str(each) for each in paths if each.parts[0] not in {*holders, *_OUTDATED}]

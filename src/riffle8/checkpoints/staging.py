@@ -41,7 +41,7 @@ def check_target(
         return target
     if not target.is_dir():
         raise FileExistsError(f"{path} is a file; a checkpoint is a folder")
-    if source is not None and _shares_weights(target, source):
+    if source is not None and _shares_files(target, source):
         raise ValueError(f"{path} is the source itself, which would be lost; name another folder")
     if os.path.ismount(target) or target == Path.cwd():
         raise ValueError(f"{path} is in use as a mount or working folder; name a folder inside it")
@@ -80,20 +80,17 @@ def staged_folder(
         _remove(stage)
 
 
-def _shares_weights(target: Path, source: Path) -> bool:
+def _shares_files(target: Path, source: Path) -> bool:
     """By identity and not by name, since links may lead from one folder to the other."""
-    if not source.is_dir():
-        return False
-    if target.samefile(source):
-        return True
-    held = [file for file in target.glob("*.safetensors") if file.exists()]
-    read = [file for file in source.glob("*.safetensors") if file.exists()]
-    return bool({_identity(file) for file in held} & {_identity(file) for file in read})
+    return not _identities(target).isdisjoint(_identities(source))
 
 
-def _identity(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_dev, status.st_ino
+def _identities(folder: Path) -> set[tuple[int, int]]:
+    """Of the folder, and of the configuration and weights that it holds."""
+    paths = {folder, folder / CONFIG, *folder.glob("*.safetensors")}
+    with contextlib.suppress(CheckpointError):  # a damaged index leads to no further file
+        paths.update(folder / each for each in weight_files(folder))
+    return {(each.st_dev, each.st_ino) for each in map(Path.stat, filter(Path.exists, paths))}
 
 
 def _holds_checkpoint(folder: Path) -> bool:
@@ -134,7 +131,7 @@ def _old_files(target: Path, new: list[str]) -> set[str]:
     """Those of the checkpoint in `target`. A companion goes only if one of its kind arrives."""
     if not (target / CONFIG).is_file():
         return set()
-    names = {*_SETTINGS, WEIGHTS}
+    names = set(_SETTINGS)
     names.update(each for each in weight_files(target) if each.endswith(".safetensors"))
     sentence_files = (*_SENTENCE_FILES, *(f"{each}/*" for each in module_folders(target)))
     present = files_under(target)
@@ -171,13 +168,14 @@ def _lies_in(folder: Path, name: str) -> bool:
 
 
 def _note_stray_weights(target: Path) -> None:
-    stray = sorted(file.name for file in target.glob("*.safetensors") if file.name != WEIGHTS)
-    if stray and not (target / INDEX).is_file():
-        warnings.warn(
-            f"{first_names(stray)} stayed in {target}, where vLLM and SGLang would read it as "
-            "part of the checkpoint",
-            stacklevel=5,
-        )
+    present = {file.name for file in target.glob("*.safetensors")}
+    stray = sorted(present.difference(weight_files(target)))
+    if WEIGHTS in stray:
+        harm = "transformers would read it in place of the checkpoint"
+        warnings.warn(f"{WEIGHTS} stayed in {target}, where {harm}", stacklevel=5)
+    elif stray and not (target / INDEX).is_file():
+        harm = "vLLM and SGLang would read it as part of the checkpoint"
+        warnings.warn(f"{first_names(stray)} stayed in {target}, where {harm}", stacklevel=5)
 
 
 def _remove(folder: Path) -> None:
