@@ -2,17 +2,25 @@
 
 import hashlib
 import importlib
+import shutil
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 import riffle8 as r8
 from riffle8.checkpoints.convert import convert
 from tests.support import tiny_model
-from tests.support.checkpoint_files import write_tokenizer
+from tests.support.checkpoint_files import (
+    FIXTURES,
+    assert_same_tensors,
+    edit_config,
+    packed_layers,
+    write_tokenizer,
+)
 
 NAME, COMMIT = "someone/tiny", "ab" * 20
 
@@ -20,7 +28,7 @@ NAME, COMMIT = "someone/tiny", "ab" * 20
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """`failures` holds the status and headers to answer, by a part of the address."""
-    hub = SimpleNamespace(folder=tmp_path / "repository", failures={})
+    hub = SimpleNamespace(folder=tmp_path / "repository", failures={}, is_mirror=False)
     model = tiny_model(num_hidden_layers=1)
     model.generation_config.eos_token_id = [7, 8]
     model.save_pretrained(hub.folder)
@@ -39,7 +47,8 @@ def hub(tmp_path, monkeypatch):
             return http.Response(200, json=entries)
         file, headers = hub.folder / path.split("/", 5)[-1], {"X-Repo-Commit": COMMIT}
         if not file.is_file():
-            return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            reason = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
+            return http.Response(404, headers=reason)
         body = file.read_bytes()
         headers |= {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": str(len(body))}
         return http.Response(
@@ -70,6 +79,30 @@ def test_what_was_loaded_once_loads_while_the_hub_is_down(hub):
     r8.load(NAME)
     hub.failures["/"] = 503, {}
     assert r8.load(NAME).generation_config.eos_token_id is None
+
+
+def test_a_mirrors_bare_404_is_an_absent_file(hub, tmp_path):
+    hub.is_mirror = True
+    assert r8.load(NAME).generation_config.eos_token_id == [7, 8]
+    convert(NAME, tmp_path / "out")
+    assert (tmp_path / "out" / "tokenizer.json").is_file()
+
+
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "LlamaModel"])
+def test_what_transformers_cached_loads_while_the_hub_is_down(hub, kind):
+    original = getattr(transformers, kind).from_pretrained(hub.folder)
+    original.save_pretrained(hub.folder)
+    type(original).from_pretrained(NAME)
+    hub.failures["/"] = 503, {}
+    assert_same_tensors(r8.load(NAME, "fp8", device="cpu"), r8.quantize_model(original, "fp8"))
+
+
+def test_cached_codes_still_get_their_description(hub):
+    shutil.copytree(FIXTURES / "modelopt-fp8", hub.folder, dirs_exist_ok=True)
+    edit_config(hub.folder, quantization_config=None)
+    for file in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download(NAME, file)
+    assert len(packed_layers(r8.load(NAME))) == 14
 
 
 def test_offline_mode_says_what_the_cache_does_not_know(hub, monkeypatch):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.hub import Snapshot, is_hub_name
+from riffle8.formats import FORMATS
 from riffle8.ops.cuts import Cut
 
 CONFIG = "config.json"
@@ -61,12 +62,29 @@ def find_folder(name_or_path: str | os.PathLike[str], *, weights: bool = True) -
         raise CheckpointError(f"{path} is a file; pass the folder that holds it and {CONFIG}")
 
     snapshot = Snapshot.holding(str(name_or_path), CONFIG)
-    snapshot.fetch_if_present(GENERATION_CONFIG, warn_offline=True)
-    for file in (MODELOPT_CONFIG, INDEX):
-        snapshot.fetch_if_present(file)
-    for file in weight_files(snapshot.folder) if weights else ():
-        snapshot.fetch_if_present(file)
+    if not _is_complete(snapshot.folder):
+        for file in (MODELOPT_CONFIG, INDEX):
+            snapshot.fetch_if_present(file)
+        for file in weight_files(snapshot.folder) if weights else ():
+            snapshot.fetch_if_present(file)
     return snapshot.folder
+
+
+def _is_complete(folder: Path) -> bool:
+    """Whether the cache holds the weights and all that they need, so the hub need not answer."""
+    if not all((folder / each).is_file() for each in weight_files(folder)):
+        return False
+    is_described = read_json(folder / CONFIG).get("quantization_config")
+    return bool(is_described) or all(
+        each.dtype not in FORMATS for each in list_tensors(folder).values()
+    )
+
+
+def find_generation_config(name_or_path: str, folder: Path) -> Path | None:
+    """folder: what `find_folder` gave for that name."""
+    if not Path(name_or_path).expanduser().is_dir():
+        Snapshot(name_or_path, folder).fetch_if_present(GENERATION_CONFIG, warn_offline=True)
+    return folder / GENERATION_CONFIG if (folder / GENERATION_CONFIG).is_file() else None
 
 
 def folder_if_here(name_or_path: str) -> Path | None:

@@ -32,7 +32,6 @@ class Snapshot:
     def fetch_if_present(self, file: str, *, warn_offline: bool = False) -> None:
         """In offline mode the cache stands for the repository."""
         from huggingface_hub import is_offline_mode, try_to_load_from_cache
-        from huggingface_hub.errors import RemoteEntryNotFoundError
 
         # The cache also remembers that the hub has no such file.
         if try_to_load_from_cache(self.name, file, revision=self.folder.name) is not None:
@@ -48,7 +47,7 @@ class Snapshot:
         try:
             self.fetch(file)
         except CheckpointError as error:
-            if not isinstance(error.__cause__, RemoteEntryNotFoundError):
+            if not _says_absent(error.__cause__):
                 raise
 
     def list_files(self) -> Iterable[str] | None:
@@ -84,6 +83,16 @@ def hub_errors(what_failed: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # the hub's client and its HTTP library share no base class
         raise CheckpointError(f"{what_failed}: {_one_line(error)}") from error
+
+
+def _says_absent(error: BaseException | None) -> bool:
+    from huggingface_hub import errors
+
+    # A mirror answers 404 without the hub's error code, and the client wraps that like a failure.
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        answer = error.__cause__
+        return type(answer) is errors.HfHubHTTPError and answer.response.status_code == 404
+    return isinstance(error, errors.RemoteEntryNotFoundError)
 
 
 def _one_line(error: BaseException) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from riffle8.checkpoints.config_checks import SizeBound, check_fields, invalid_config
 from riffle8.checkpoints.contents import Contents
 from riffle8.checkpoints.errors import CheckpointError
-from riffle8.checkpoints.files import CONFIG, GENERATION_CONFIG, StoredTensor, read_json
+from riffle8.checkpoints.files import CONFIG, StoredTensor, find_generation_config, read_json
 from riffle8.checkpoints.formats import CONFIG_KEYS
 from riffle8.compat.transformers_internals import BUILDING, build_model, with_special_floats
 from riffle8.formats import FLOAT_DTYPES
@@ -127,8 +127,8 @@ def read_skeleton(
             model.tie_weights()
         except Exception as error:  # each model meets a bad field in its own way
             raise invalid_config(read_json(file), file, error) from error
-    if model.can_generate() and (contents.folder / GENERATION_CONFIG).is_file():
-        model.generation_config = _read_generation_config(contents.folder / GENERATION_CONFIG)
+    if model.can_generate() and (settings := find_generation_config(name, contents.folder)):
+        model.generation_config = _read_generation_config(settings)
     return model.eval()
 
 
