@@ -1,9 +1,10 @@
 """What torch's own functions and operators do with a PackedTensor.
 
 Products run `linear`. A few operators keep the tensor packed. Other writes and views raise, and
-every other read sees the dequantized values.
+every other read sees the dequantized values. A model's own `forward` may also view and write.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from riffle8.compat.torch_internals import schema_of, tree_map_only, without_subclass_overrides
+from riffle8.compat.callers import is_in_forward, is_in_tracer, is_merging_adapter
+from riffle8.compat.torch_internals import (
+    before_data_exchange,
+    can_exchange_data,
+    schema_of,
+    tree_map_only,
+    without_subclass_overrides,
+)
 from riffle8.formats import FLOAT_DTYPES, FORMATS, HALF_DTYPES
 from riffle8.functional import multiply
+from riffle8.lent_values import run_on_values, store_own_write
 from riffle8.ops.quantize import quantize
-from riffle8.ops.storage import Storage, plain_storage
-from riffle8.tensor import PackedTensor, oriented, storage_of, view_of
+from riffle8.ops.storage import TENSOR_FIELDS, Storage, plain_storage
+from riffle8.tensor import PackedTensor, ViewOrWriteError, oriented, storage_of, view_of
 
 aten = torch.ops.aten
 
@@ -53,15 +62,17 @@ def _dispatch(operator: Any, args: Sequence, kwargs: dict) -> Any:
         values = value if isinstance(value, (list, tuple)) else [value]
         if parameter.alias_info is not None and any(isinstance(v, PackedTensor) for v in values):
             action = "write to" if parameter.alias_info.is_write else "take a view of"
-            raise TypeError(
-                f"{operator} would {action} a PackedTensor, whose elements are reordered and "
-                "share scales; work on .dequantize(), and store new values with .copy_()"
-            )
-    args, kwargs = tree_map_only(PackedTensor, lambda q: q.dequantize(q.dtype), (args, kwargs))
+            raise ViewOrWriteError(f"{operator} would {action}")
+    args, kwargs = tree_map_only(PackedTensor, _values, (args, kwargs))
     return operator(*args, **kwargs)
 
 
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.dequantize(tensor.dtype) if isinstance(tensor, PackedTensor) else tensor
+
+
 PackedTensor._dispatch = staticmethod(_dispatch)
+PackedTensor._run_on_values = staticmethod(run_on_values)
 
 
 # Products
@@ -79,12 +90,23 @@ def _linear(input: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> 
     return multiply(input, oriented(weight), bias)
 
 
-@_function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+@_function(torch.matmul, Tensor.matmul)
 @_operator(aten.matmul.default)
 def _matmul(input: Tensor, other: PackedTensor, **options: Any) -> Any:
     if not _is_weight(other) or options:
         return NotImplemented
     return multiply(input, oriented(other, transpose=True), None)
+
+
+@_function(Tensor.__matmul__)
+def _at(left: Tensor, right: PackedTensor) -> Any:
+    """torch's own `@` would swallow the refusal of a view, which sends a call to the values."""
+    if _is_weight(right):
+        return _matmul(left, right)
+    return _values(left) @ _values(right)
+
+
+_function(Tensor.__rmatmul__)(lambda right, left: _at(left, right))
 
 
 @_function(torch.mm, Tensor.mm)
@@ -175,7 +197,9 @@ def _copy(
 def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not isinstance(q, PackedTensor):
         return NotImplemented
-    target = storage_of(q)
+    if is_merging_adapter():  # some of peft's methods merge through `copy_`
+        raise ViewOrWriteError("merging would round away the adapter's small change to")
+    target, source = storage_of(q), torch.as_tensor(source)
     values = None
     if isinstance(source, PackedTensor):
         if source.shape == q.shape:
@@ -226,23 +250,85 @@ def _quantized_like(values: Tensor, target: Storage) -> Storage:
     return plain_storage(*quantize(floats, format, target.block), target.block)
 
 
+# Gradients
+
+
+@_function(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _ask_for_gradient(q: PackedTensor, requires_grad: bool = True) -> Any:
+    if requires_grad:
+        warnings.warn(
+            "a PackedTensor is frozen: products give it no gradient, so it will not train. Leave "
+            "its layer in floats with skip=, or call r8.dequantize_model(model). Where it is not "
+            "meant to train, set requires_grad=False",
+            stacklevel=3,
+        )
+    return NotImplemented
+
+
 # Ways around the dispatcher, which would reach the wrapper's empty storage
 
 
 @_function(Tensor.data.__set__)  # type: ignore[attr-defined]
-def _set_data(q: Tensor, value: Tensor) -> None:
-    if not (isinstance(q, PackedTensor) and isinstance(value, PackedTensor)):
+def _set_data(q: PackedTensor, value: Tensor) -> None:
+    if isinstance(value, PackedTensor):
+        with without_subclass_overrides():
+            q.data = value
+        PackedTensor.__init__(q, storage_of(value), value.dtype, value._transposed)
+    elif is_in_forward() and (value.shape, value.dtype) == (q.shape, q.dtype):
+        store_own_write(q, value)
+    else:
+        raise ViewOrWriteError("assigning plain .data would replace")
+
+
+@before_data_exchange
+def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, PackedTensor) and not isinstance(target, PackedTensor):
         raise TypeError(
-            "the .data of a PackedTensor can be exchanged only with another's; store new values "
-            "with .copy_(), or read them with .dequantize()"
+            "a plain tensor's .data cannot become a PackedTensor; replace the whole parameter "
+            "with nn.Parameter(packed, requires_grad=False), or assign packed.dequantize()"
         )
-    with without_subclass_overrides():
-        q.data = value
-    PackedTensor.__init__(q, storage_of(value), value.dtype, value._transposed)
 
 
-@_function(Tensor.data_ptr, Tensor.storage)
-def _memory(q: PackedTensor) -> int:
+@_function(can_exchange_data)
+def _can_exchange_data(target: Tensor, source: Tensor) -> Any:
+    return NotImplemented if type(target) is type(source) else False
+
+
+@_function(Tensor.untyped_storage)
+def _untyped_storage(q: PackedTensor) -> Any:
+    """The codes' memory. torch's tracers need the wrapper's own, and never read it."""
+    return NotImplemented if is_in_tracer() else q.packed.untyped_storage()
+
+
+@_function(Tensor.share_memory_)
+def _share_memory(q: PackedTensor) -> PackedTensor:
+    for tensor in _inner_tensors(q):
+        tensor.share_memory_()
+    return q
+
+
+@_function(Tensor.is_shared)
+def _is_shared(q: PackedTensor) -> bool:
+    return all(tensor.is_shared() for tensor in _inner_tensors(q))
+
+
+def _inner_tensors(q: PackedTensor) -> list[Tensor]:
+    tensors = (getattr(storage_of(q), name) for name in TENSOR_FIELDS)
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+@_function(Tensor.apply_, Tensor.map_, Tensor.map2_)
+def _map_in_place(target: Tensor, *operands: Any) -> Tensor:
+    if isinstance(target, PackedTensor):
+        raise ViewOrWriteError("applying a function in place would write to")
+    *tensors, function = operands
+    method = Tensor.map_ if len(tensors) == 1 else Tensor.map2_
+    return method(target, *map(_values, tensors), function)
+
+
+@_function(Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
+@_function(getattr(Tensor, "const_data_ptr", Tensor.data_ptr))  # older releases lack it
+def _memory(q: PackedTensor, **_: Any) -> int:
     raise TypeError(
         "a PackedTensor has no memory of the type that it stands for; read .packed and .scale, "
         "or .dequantize(), and write a model with r8.save"
@@ -251,14 +337,14 @@ def _memory(q: PackedTensor) -> int:
 
 @_function(Tensor.tolist)
 def _tolist(q: PackedTensor) -> list:
-    return q.dequantize(q.dtype).tolist()
+    return _values(q).tolist()
 
 
 @_function(Tensor.numpy)
 def _numpy(q: PackedTensor, **options: Any) -> Any:
-    return q.dequantize(q.dtype).numpy(**options)
+    return _values(q).numpy(**options)
 
 
 @_function(Tensor.__array__)
 def _array(q: PackedTensor, *args: Any, **kwargs: Any) -> Any:
-    return q.dequantize(q.dtype).__array__(*args, **kwargs)
+    return _values(q).__array__(*args, **kwargs)

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from riffle8.blocks import Block
-from riffle8.compat.torch_internals import make_wrapper_subclass, without_subclass_overrides
+from riffle8.compat.torch_internals import (
+    forbid_data_pointer,
+    make_wrapper_subclass,
+    without_subclass_overrides,
+)
 from riffle8.formats import dtype_name
 from riffle8.layouts import PLAIN, layout_named
 from riffle8.ops.arguments import check_float_dtype
@@ -17,6 +21,22 @@ from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import TENSOR_FIELDS, Spec, Storage, plain_storage
 
 PICKLE_VERSION = 1
+
+
+class ViewOrWriteError(TypeError):
+    """Its argument says what would be done, as in "aten.add_ would write to"."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} a PackedTensor, whose elements are reordered and share scales; work "
+            "on .dequantize(), and store new values with .copy_(). To merge an adapter or to "
+            "change a model's weights, call r8.dequantize_model(model) first"
+        )
+
+
+def _in_place(method: str) -> Callable[..., Any]:
+    """torch's own `+=` swallows a TypeError, and Python then rebinds the name to `a + b`."""
+    return lambda self, *operands: getattr(self, method)(*operands)
 
 
 class PackedTensor(Tensor):
@@ -28,6 +48,7 @@ class PackedTensor(Tensor):
     # What torch's functions and operators do with one; riffle8.overrides fills these in.
     _functions: ClassVar[dict[Callable, Callable]] = {}
     _dispatch: ClassVar[Callable[..., Any]]
+    _run_on_values: ClassVar[Callable[..., Any]]
 
     _stored_shape: tuple[int, ...]
     _spec: Spec
@@ -47,9 +68,11 @@ class PackedTensor(Tensor):
             strides.insert(0, strides[0] * torch.sym_max(size, 1))
         if transposed:
             shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
-        return make_wrapper_subclass(
+        wrapper = make_wrapper_subclass(
             cls, shape, strides=strides, dtype=dtype, device=stored.packed.device
         )
+        forbid_data_pointer(wrapper)  # it is null, and C++ code would follow it
+        return wrapper
 
     def __init__(self, stored: Storage, dtype: torch.dtype, transposed: bool = False) -> None:
         self._stored_shape, self._spec, self._packed, self._scale = stored[:4]
@@ -103,6 +126,14 @@ class PackedTensor(Tensor):
             f"layout={self.layout_name!r}, device='{self.device}')"
         )
 
+    __iadd__, __isub__, __imul__ = _in_place("add_"), _in_place("sub_"), _in_place("mul_")
+    __itruediv__ = __idiv__ = _in_place("div_")
+    __ifloordiv__ = _in_place("floor_divide_")
+    __imod__, __ipow__ = _in_place("remainder_"), _in_place("pow_")
+    __iand__, __ior__ = _in_place("bitwise_and_"), _in_place("bitwise_or_")
+    __ixor__ = _in_place("bitwise_xor_")
+    __ilshift__, __irshift__ = _in_place("bitwise_left_shift_"), _in_place("bitwise_right_shift_")
+
     @classmethod
     def __torch_function__(
         cls, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None
@@ -112,8 +143,11 @@ class PackedTensor(Tensor):
             result = cls._functions[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        with without_subclass_overrides():
-            return func(*args, **kwargs)
+        try:
+            with without_subclass_overrides():
+                return func(*args, **kwargs)
+        except ViewOrWriteError as refusal:
+            return cls._run_on_values(func, args, kwargs, refusal)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -15,6 +16,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable)
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+can_exchange_data = torch._has_compatible_shallow_copy_type
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 
@@ -25,6 +28,32 @@ def has_vnni() -> bool:
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
+
+
+def count_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
+_aten = torch.library.Library("aten", "IMPL")
+
+
+def before_data_exchange(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Have `a.data = b` call `check(a, b)`, where either has a `__torch_dispatch__`.
+
+    No override of b's class sees that assignment. Plain tensors never reach this dispatch key.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(target: Tensor, source: Tensor) -> bool:
+        check(target, source)
+        return operator.decompose(target, source)
+
+    _aten.impl(operator, checked, "PythonTLSSnapshot")
 
 
 def raw_cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:

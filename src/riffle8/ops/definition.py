@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from riffle8.blocks import Block
+from riffle8.compat.torch_internals import is_forward_mode
 from riffle8.ops.choice import first_backend
 from riffle8.tracing import is_traced
 
@@ -59,6 +60,8 @@ class Gradient(NamedTuple):
     of: tuple[str, ...]  # the arguments that take one
     remember: Callable[..., None]  # (ctx, *arguments)
     compute: Callable[..., Sequence[Tensor | None]]  # (ctx, grad, whether each is wanted)
+    # (*arguments): the same result from torch's own operators, which give it a tangent
+    unrounded: Callable[..., Tensor] | None = None
 
 
 def define_operator(
@@ -98,20 +101,38 @@ def define_operator(
         _register_gradient(operator, gradient, [slot for slot, _ in slots], regrouped)
     differentiable = [list(hints).index(each) for each in gradient.of] if gradient else []
 
+    def dispatch(arguments: Sequence[Any]) -> Any:
+        pairs = zip(carriers, arguments, strict=True)
+        return operator(*[part for each, value in pairs for part in each.flatten(value)])
+
+    def with_tangent(gradient: Gradient, arguments: Sequence[Any]) -> Tensor:
+        """A `torch.library` operator drops tangents without a word."""
+        if gradient.unrounded is None:
+            raise NotImplementedError(
+                f"{name} has no forward-mode derivative; use backward, or r8.dequantize_model"
+            )
+        unrounded = gradient.unrounded(*arguments)
+        result = dispatch([a.detach() if isinstance(a, Tensor) else a for a in arguments])
+        return result + (unrounded - unrounded.detach())
+
     @functools.wraps(run)
     def call(*arguments: Any) -> Any:
         if is_traced(arguments[0]) or (
             differentiable and needs_gradient(*[arguments[index] for index in differentiable])
         ):
-            pairs = zip(carriers, arguments, strict=True)
-            return operator(*[part for each, value in pairs for part in each.flatten(value)])
+            if gradient is not None and is_forward_mode():
+                return with_tangent(gradient, arguments)
+            return dispatch(arguments)
         return run(*arguments)  # type: ignore[call-arg]
 
     return call  # type: ignore[return-value]
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    """Whether derivatives must pass, backward or forward. A tangent ignores `no_grad`."""
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        return True
+    return is_forward_mode()
 
 
 class _Carrier(NamedTuple):

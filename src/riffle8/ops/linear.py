@@ -181,6 +181,21 @@ def _gradients(ctx: Any, grad: Tensor, of_x: bool, of_bias: bool) -> tuple[Tenso
     return x_grad, bias_grad
 
 
+def _unrounded(
+    x: Tensor,
+    x_scale: Tensor | None,
+    x_block: Block | None,
+    w: Storage,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """As far as derivatives go: codes have none, so they count as zeros."""
+    floats = x.float() if x_scale is None else x.new_zeros(x.shape, dtype=torch.float32)
+    y = floats @ w.dequantize(torch.float32).T
+    return (y if bias is None else y + bias).to(out_dtype)
+
+
 linear = define_operator(
-    "linear", _run, _allocate, gradient=Gradient(("x", "bias"), _remember, _gradients)
+    "linear", _run, _allocate, gradient=Gradient(("x", "bias"), _remember, _gradients, _unrounded)
 )
