@@ -6,6 +6,7 @@ from riffle8.checkpoints.files import CheckpointError
 from riffle8.checkpoints.load import load
 from riffle8.checkpoints.save import save
 from riffle8.comparison import compare
+from riffle8.convert.dequantize_model import dequantize_model
 from riffle8.convert.quantize_model import quantize_model
 from riffle8.convert.scheme import Scheme
 from riffle8.functional import (
@@ -42,6 +43,7 @@ __all__ = [
     "capabilities",
     "compare",
     "compute_scale",
+    "dequantize_model",
     "explain",
     "from_codes",
     "generate",

@@ -18,6 +18,7 @@ import transformers
 
 import riffle8 as r8
 from riffle8.checkpoints.files import StoredTensor
+from riffle8.models.fusion import explain_fusion
 from riffle8.ops.cuts import Cut
 from riffle8.parallel.weights import cut_parameter
 from tests.support import exact_values, relative_error, same_bits, tiny_model
@@ -76,7 +77,7 @@ def agree_without_rounded_inputs():
                 assert (before[name]() is None) == is_cut, name
             assert relative_error(logits(part), logits(whole)) < 1e-5, (family, scheme)
             assert_holds_its_share(part, whole)
-            assert r8.explain(part) == r8.explain(whole), (family, scheme)
+            assert explain_fusion(part) == explain_fusion(whole), (family, scheme)
 
 
 @each_count

@@ -11,6 +11,13 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def with_parameters(module: nn.Module, parameters: dict[str, Tensor | None]) -> nn.Module:
+    """A shallow copy of the module, which has these parameters in place of its own."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=parameters)
+    return twin
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

@@ -5,15 +5,17 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from riffle8.compat.modules import own_parameters
+from riffle8.convert.float_weights import warn_of_float_weights
+from riffle8.convert.kept_layers import kept_layers, output_heads
+from riffle8.convert.linear_layers import is_conv1d, is_convertible
 from riffle8.host_memory import release_freed_memory
-from riffle8.nn.linear import Linear, TransposedLinear, as_parameter
+from riffle8.nn.linear import Linear, TransposedLinear, as_parameter, converted_class_of
 from riffle8.tensor import PackedTensor
-
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,10 @@ class WeightGroup:
         """
         parameter = as_parameter(self.as_matrix(packed))
         for layer in self.layers:
-            if _computes_a_plain_product(layer):  # any other meets the weight's own operators
-                layer.__class__ = TransposedLinear if is_conv1d(layer) else Linear
+            own_class: Any = type(layer)
+            layer.__class__ = (
+                TransposedLinear if is_conv1d(layer) else converted_class_of(own_class)
+            )
             vars(layer).update(out_features=packed.shape[0], in_features=packed.shape[1])
             layer.register_parameter("weight", parameter)
         release_freed_memory()
@@ -55,14 +59,17 @@ class WeightGroup:
 def find_weights(
     model: nn.Module, skipped: Iterable[nn.Module], *, head: bool
 ) -> list[WeightGroup]:
-    """The weights to convert. One that is tied to anything that stays in 16 bits stays too."""
+    """The weights to convert. One that is tied to anything that stays in 16 bits stays too.
+
+    Warns of what is left in floats unasked, if that is much.
+    """
     names, heads = _names(model), output_heads(model)
-    kept = {*skipped, *_routers(model)} | (set() if head else heads)
+    kept = {*skipped, *kept_layers(model, head=head)}
 
     holders: dict[int, list[nn.Module]] = defaultdict(list)
     pinned = set()
     for module in names:
-        converts = _is_convertible(module) and module not in kept
+        converts = module not in kept and is_convertible(module)
         for parameter_name, parameter in module.named_parameters(recurse=False):
             if converts and parameter_name == "weight":
                 holders[id(parameter)].append(module)
@@ -75,18 +82,13 @@ def find_weights(
             layers = [layer for layer in layers if layer in heads]  # asked for, so untied
         if layers:
             groups.append(WeightGroup(names[layers[0]][0], tuple(layers)))
+    warn_of_float_weights(model, kept.union(*(group.layers for group in groups)))
     return groups
 
 
 def first_input(args: tuple, kwargs: dict) -> Tensor:
     """A layer's input, from what a hook is given."""
     return args[0] if args else next(iter(kwargs.values()))
-
-
-def output_heads(model: nn.Module) -> set[nn.Module]:
-    """The output head of the model, and of any model that it wraps."""
-    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    return {head for getter in getters if callable(getter) and (head := getter()) is not None}
 
 
 def untie_heads(model: nn.Module) -> None:
@@ -100,26 +102,6 @@ def untie_embeddings(model: nn.Module) -> None:
         config = getattr(module, "config", None)
         if config is not None and getattr(config, "tie_word_embeddings", False):
             config.tie_word_embeddings = False
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    # By name, so that models from elsewhere do not import transformers.
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
-def _computes_a_plain_product(module: nn.Module) -> bool:
-    """A subclass with a `forward` of its own may compute anything."""
-    return type(module).forward is nn.Linear.forward or is_conv1d(module)
-
-
-def _is_convertible(module: nn.Module) -> bool:
-    if not _computes_a_plain_product(module) or hasattr(module, "parametrizations"):
-        return False
-    weight = own_parameters(module).get("weight")
-    if weight is None or isinstance(weight, PackedTensor):
-        return False
-    return nn.parameter.is_lazy(weight) or (weight.dim() == 2 and weight.numel() > 0)
 
 
 def _names(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -151,16 +133,3 @@ def skipped_modules(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
             )
         skipped.update(inner for module in matches for inner in module.modules())
     return skipped
-
-
-def _routers(model: nn.Module) -> set[nn.Module]:
-    """Rounding in an expert router would send tokens to other experts."""
-    routers: set[nn.Module] = set()
-    for module in model.modules():
-        children = dict(module.named_children())
-        if type(module).__name__.endswith("Router"):
-            routers.update(module.modules())
-        elif "experts" in children:
-            for name in children.keys() & _ROUTER_NAMES:
-                routers.update(children[name].modules())
-    return routers

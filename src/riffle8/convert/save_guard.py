@@ -6,15 +6,21 @@ from typing import Any
 from torch import nn
 
 from riffle8.compat.transformers_internals import has_loaded_adapter
+from riffle8.convert.kept_layers import is_transformers_model
 from riffle8.models.sharded_layers import is_sharded
 from riffle8.tensor import PackedTensor
 
 
 def guard_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
-        is_transformers_model = hasattr(type(module), "base_model_prefix")
-        if is_transformers_model and (_has_8_bit_weights(module) or is_sharded(module)):
+        if is_transformers_model(module) and (_has_8_bit_weights(module) or is_sharded(module)):
             vars(module)["save_pretrained"] = SaveGuard(module)
+
+
+def remove_save_guards(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("save_pretrained"), SaveGuard):
+            del vars(module)["save_pretrained"]
 
 
 class SaveGuard:

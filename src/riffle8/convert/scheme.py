@@ -21,7 +21,7 @@ class Scheme:
     dtype, block: the weights' format and scale block, as in `quantize`.
     inputs: the rule for each layer's input; None leaves inputs in 16 bits.
     static: give each layer one fixed input scale, found by calibration.
-    head: also quantize the output head, which unties it from the embedding.
+    head: also quantize task heads, and the output head, which unties it from the embedding.
     """
 
     dtype: str | torch.dtype = "fp8"

@@ -1,5 +1,6 @@
 """Linear layers with an 8-bit weight."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -77,6 +78,38 @@ class TransposedLinear(Linear):
         if type(weight) is not PackedTensor:
             return torch.nn.functional.linear(input, weight.T, self.bias)
         return multiply(input, oriented(weight, transpose=True), self.bias)
+
+
+@functools.cache
+def converted_class_of(own_class: type[nn.Module]) -> type[nn.Module]:
+    """What an `nn.Linear` becomes. A subclass keeps its methods, on top of those of `Linear`."""
+    if own_class is nn.Linear:
+        return Linear
+    if issubclass(own_class, Linear):
+        return own_class
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not converted:
+            return own_class.__reduce_ex__(self, protocol)
+        return new_converted_layer, (own_class,), self.__getstate__()
+
+    members = {"__module__": __name__, "__reduce_ex__": reduce, "float_class": own_class}
+    converted = type(own_class.__name__, (own_class, Linear), members)
+    return converted
+
+
+def new_converted_layer(own_class: type[nn.Module]) -> nn.Module:
+    """Pickles name this function, so it keeps its name and module for good."""
+    return object.__new__(converted_class_of(own_class))
+
+
+def float_class_of(converted: type[nn.Module]) -> type[nn.Module]:
+    """The class that a layer had. A user's subclass of `Linear` stays, and runs a plain weight."""
+    if converted is TransposedLinear:
+        from transformers.pytorch_utils import Conv1D
+
+        return Conv1D
+    return nn.Linear if converted is Linear else vars(converted).get("float_class", converted)
 
 
 def _is_static(weight: PackedTensor) -> bool:
