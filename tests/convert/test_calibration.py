@@ -1,6 +1,7 @@
 """Smoothing. Static scales are also tested with `quantize_model`."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import riffle8 as r8
 from riffle8.convert.calibration import calibrate
 from riffle8.convert.linear_weights import find_weights, skipped_modules
 from riffle8.convert.scheme import SCHEMES
-from tests.support import relative_error, tiny_model
+from tests.support import every_model, relative_error, tiny_model
 from tests.support.checkpoint_files import TOKENS, logits
 
 
@@ -110,3 +111,124 @@ def test_static_scales_are_those_of_the_smoothed_inputs():
     assert len(largest) == 14
     for name, amax in largest.items():
         assert ours.get_submodule(name).weight.inputs.scale == pytest.approx(amax / 127, rel=1e-4)
+
+
+class Branching(nn.Module):
+    """One norm and two layers, used as `rule(self, x)` says."""
+
+    def __init__(self, rule):
+        super().__init__()
+        self.norm, self.a, self.b = nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.norm.weight.data[::8] = 30
+        self.rule = rule
+
+    def forward(self, x):
+        return self.rule(self, x)
+
+
+def by_length(model, x):
+    return (model.a if len(x) < 8 else model.b)(model.norm(x))
+
+
+def residual_if_long(model, x):
+    h = model.norm(x)
+    return model.a(h) + model.b(h) + (h if len(x) >= 8 else 0)
+
+
+def other_source_if_long(model, x):
+    h = model.norm(x) if len(x) < 8 else x
+    return model.a(h) + model.b(h)
+
+
+def reads_weight_if_long(model, x):
+    h = model.norm(x)
+    return model.a(h) + model.b(h) + (x @ model.b.weight.T if len(x) >= 8 else 0)
+
+
+def reads_gain(model, x):
+    h = model.norm(x)
+    return model.a(h) + model.b(h) + model.norm.weight
+
+
+def muted_if_short(model, x):
+    h = model.norm(x)
+    return model.a(h) + model.b(h.roll(1, -1)) * (len(x) >= 8)
+
+
+def clamped_out_of_reach(model, x):
+    h = (model.norm(x) * (1 if len(x) < 8 else 1000)).clamp(-500, 500)
+    return model.a(h) + model.b(h)
+
+
+def also_returned(model, x):
+    h = model.norm(x)
+    return Result(model.a(h) + model.b(h), h.argmax(-1))
+
+
+@dataclasses.dataclass
+class Result:
+    values: torch.Tensor
+    choices: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("rule", "lengths"),
+    [
+        (by_length, [4, 16]),
+        (by_length, [4]),
+        (residual_if_long, [4, 4, 16]),
+        (other_source_if_long, [4, 16]),
+        (reads_weight_if_long, [4, 16]),
+        (reads_gain, [4]),
+        (muted_if_short, [4]),
+        (clamped_out_of_reach, [4]),
+        (also_returned, [4]),
+    ],
+)
+def test_no_fold_is_made_unless_every_reader_is_compensated(rule, lengths):
+    model = Branching(rule)
+    before = copy.deepcopy(model.state_dict())
+    assert smoothed(model, (torch.randn(length, 32) for length in lengths)) == set()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_fold_is_made_once_every_reader_is_compensated():
+    model, x = Branching(lambda m, x: m.a(h := m.norm(x)) + m.b(h)), torch.randn(16, 32)
+    before = model(x)
+    assert smoothed(model, [x[:4], x]) == {"a", "b"}
+    assert relative_error(model(x), before) < 1e-5
+
+
+def test_a_tensor_that_leaves_its_block_is_not_scaled():
+    block = Branching(lambda m, x: (m.a(h := m.norm(x)) + m.b(h), h))
+    model = Branching(lambda m, x: m.block(x)[0])
+    model.block = block
+    assert smoothed(model, [torch.randn(4, 32)]) == set()
+
+
+def test_a_reader_that_only_a_long_text_reaches_is_seen():
+    model, tokens = with_outliers(tiny_model()), torch.randint(2, 211, (1, 80))
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda mlp, args, y: y + args[0] if y.shape[1] > 64 else y
+    )
+    before = logits(model, tokens)
+    names = {name.rpartition(".")[2] for name in smoothed(model, [tokens])}
+    assert names == LLAMA - {"gate_proj", "up_proj"}
+    assert relative_error(logits(model, tokens), before) < 1e-5
+
+
+def test_a_users_hook_on_the_producer_keeps_its_meaning():
+    model = Branching(lambda m, x: m.a(h := m.norm(x)) + m.b(h))
+    model.norm.register_forward_hook(lambda norm, args, y: y + 1)
+    assert smoothed(model, [torch.randn(4, 32)]) == set()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("model_type", every_model.CAUSAL_TYPES + every_model.ENCODER_TYPES)
+@torch.no_grad()
+def test_smoothing_keeps_the_function_of_every_type(model_type):
+    model = every_model.build(model_type)
+    unseen = every_model.sample_inputs(model, batch=3, tokens=20)
+    before = model(**unseen)[0]
+    smoothed(model, [every_model.sample_inputs(model)])
+    assert relative_error(model(**unseen)[0], before) < 1e-4

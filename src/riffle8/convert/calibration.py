@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from riffle8.convert.folds import find_folds
+from riffle8.convert.fold_trials import FoldTrials
+from riffle8.convert.folds import suggest_folds
 from riffle8.convert.linear_weights import WeightGroup, first_input
 from riffle8.convert.scheme import Scheme
-from riffle8.convert.smoothing import smooth
+from riffle8.convert.smoothing import smooth, smoothing_factors
+from riffle8.convert.witness import Witness
 from riffle8.formats import SMALLEST_AMAX, resolve_format
 from riffle8.hardware import uses_fnuz
 from riffle8.ops.input_rule import InputRule
@@ -19,7 +21,7 @@ from riffle8.ops.input_rule import InputRule
 Sample = Tensor | Mapping[str, object]
 Calibration = Iterable[Sample]
 
-_PROBE_TOKENS = 32  # finding the folds takes several runs, and a short text shows the same paths
+_PROBE_TOKENS = 32  # choosing the folds takes many runs; whole samples then confirm them
 
 
 @torch.no_grad()
@@ -30,27 +32,33 @@ def calibrate(
     if isinstance(calibration, (str, Mapping)):
         raise TypeError("calibration must hold model inputs; put a single one in a list")
     device = groups[0].weight.device
-    samples = (_placed(sample, number, device) for number, sample in enumerate(calibration, 1))
-    if (first := next(samples, None)) is None:
+    samples = [_checked(sample, number) for number, sample in enumerate(calibration, 1)]
+    if not samples:
         raise ValueError("calibration holds no samples")
+    runs = [functools.partial(_call, model, sample, device) for sample in samples]
+    probe = functools.partial(_call, model, _shortened(model, samples[0]), device)
     with _evaluating(model):
-        extremes = _input_extremes(model, groups, itertools.chain([first], samples))
-        if isinstance(first, Tensor) and getattr(model, "main_input_name", None) == "input_ids":
-            first = first[:1, :_PROBE_TOKENS]
-        folds = find_folds(model, groups, functools.partial(_call, model, first))
+        witness = Witness(model)
+        with _input_extremes(groups) as extremes:
+            sketches = [witness.watch(run) for run in runs]
+        trials = FoldTrials(witness, called=itertools.chain.from_iterable(sketches))
+        factors = {
+            fold: smoothing_factors(fold, extremes[fold.consumers[0].name].amax(0))
+            for fold in trials.choose(suggest_folds(model, groups, probe), probe)
+        }
+        folds = trials.confirm(factors, zip(runs, sketches, strict=True))
     for fold in folds:
-        factors = smooth(fold, extremes[fold.consumers[0].name].amax(0))
+        achieved = smooth(fold, factors[fold])
         for group in fold.consumers:
-            extremes[group.name] = extremes[group.name] / factors
+            extremes[group.name] = extremes[group.name] / achieved
     if not scheme.needs_calibration:
         return {}
     ranges = {name: seen.amax(1).tolist() for name, seen in extremes.items()}
     return {name: _static_rule(scheme, -low, high, device) for name, (low, high) in ranges.items()}
 
 
-def _input_extremes(
-    model: nn.Module, groups: Sequence[WeightGroup], samples: Iterable[Sample]
-) -> dict[str, Tensor]:
+@contextlib.contextmanager
+def _input_extremes(groups: Sequence[WeightGroup]) -> Iterator[dict[str, Tensor]]:
     """`[2, K]` for each weight: how far each of its inputs reaches below zero, and above."""
     extremes: dict[str, Tensor] = {}
     owner = {layer: group.name for group in groups for layer in group.layers}
@@ -65,12 +73,10 @@ def _input_extremes(
     with contextlib.ExitStack() as hooks:
         for layer in owner:
             hooks.enter_context(layer.register_forward_pre_hook(observe, with_kwargs=True))
-        for sample in samples:
-            _call(model, sample)
+        yield extremes
     for name, seen in extremes.items():
         if not seen.isfinite().all():
             raise ValueError(f"calibration gave {name} an input that is not finite")
-    return extremes
 
 
 def _static_rule(scheme: Scheme, low: float, high: float, device: torch.device) -> InputRule:
@@ -84,21 +90,33 @@ def _static_rule(scheme: Scheme, low: float, high: float, device: torch.device) 
     return InputRule("tensor", scale, zero_point=round(-128 - low / scale), symmetric=False)
 
 
-def _placed(sample: object, number: int, device: torch.device) -> Sample:
-    if isinstance(sample, Tensor):
-        return sample.to(device)
-    if not isinstance(sample, Mapping):
+def _checked(sample: object, number: int) -> Sample:
+    """A copy, since each sample is run again, and a loader may reuse its buffers."""
+    if not isinstance(sample, (Tensor, Mapping)):
         raise TypeError(
             f"calibration sample {number} must be a tensor or a dict of keyword arguments, "
             f"got {type(sample).__name__}"
         )
+    return _copied(sample, None)
+
+
+def _copied(sample: Sample, device: torch.device | None) -> Sample:
+    if isinstance(sample, Tensor):
+        return sample.to(device, copy=True)
     return {
-        name: value.to(device) if isinstance(value, Tensor) else value
+        name: _copied(value, device) if isinstance(value, Tensor) else value
         for name, value in sample.items()
     }
 
 
-def _call(model: nn.Module, sample: Sample) -> object:
+def _shortened(model: nn.Module, sample: Sample) -> Sample:
+    if isinstance(sample, Tensor) and getattr(model, "main_input_name", None) == "input_ids":
+        return sample[:1, :_PROBE_TOKENS]
+    return sample
+
+
+def _call(model: nn.Module, sample: Sample, device: torch.device) -> object:
+    sample = _copied(sample, device)  # the model may write to its input
     return model(sample) if isinstance(sample, Tensor) else model(**sample)
 
 

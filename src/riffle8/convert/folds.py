@@ -1,26 +1,24 @@
-"""Finding where a scale on a layer's inputs can be folded into the layer before it, exactly.
+"""Finding where a scale on a layer's inputs might be folded into the layer before it.
 
-No model family is named. The order of calls suggests candidates, and an experiment decides: with
-some of the earlier layer's outputs doubled, and the same inputs of the later layers halved, the
-model must give what it gave before. Powers of two change no rounding.
+No model family is named. The order of calls suggests candidates, and `fold_trials` decides.
 """
 
 import contextlib
-import re
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from riffle8.convert.linear_weights import WeightGroup, first_input, output_heads
+from riffle8.convert.kept_layers import output_heads, task_heads
+from riffle8.convert.linear_weights import WeightGroup, first_input
+from riffle8.convert.witness import Run
 
 _PRODUCERS_TRIED = 2  # of the latest calls; a gate or a key's norm may come after the right one
-_LARGEST_TOLERANCE = 0.01
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fold:
     """Input `k` of the consumers is proportional to output `channels[k]` of the producer."""
 
@@ -30,6 +28,11 @@ class Fold:
     width: int  # of the producer's output
     channels: Tensor
     consumers: tuple[WeightGroup, ...]
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The producer, and then each consumer."""
+        return [self.producer, *(layer for group in self.consumers for layer in group.layers)]
 
 
 @dataclass(frozen=True)
@@ -48,51 +51,20 @@ class _Site:
     consumers: list[WeightGroup] = field(default_factory=list)
 
 
-def find_folds(
-    model: nn.Module, groups: Sequence[WeightGroup], run: Callable[[], object]
-) -> list[Fold]:
-    """`run` calls the model on one sample. A few calls serve any number of repeated blocks."""
+def suggest_folds(model: nn.Module, groups: Sequence[WeightGroup], run: Run) -> list[list[Fold]]:
+    """For each tensor that layers read in `run`, the folds that might scale it, likeliest first."""
     names = {module: name for name, module in model.named_modules()}
-    sites = _trace(model, groups, run)
-    pending = [found for site in sites if (found := list(_candidates(model, names, site)))]
-    if not pending or not (expected := _float_tensors(run())):
-        return []
-    # Some kernels add in no fixed order, and float16 rounds what halving makes subnormal.
-    tolerance = 2 * _distance(_float_tensors(run()), expected)
-    if groups[0].weight.dtype == torch.float16:
-        tolerance += 4 * torch.finfo(torch.float16).eps
-    tolerance = min(tolerance, _LARGEST_TOLERANCE)
-
-    folds: list[Fold] = []
-    while pending:
-        alike: dict[tuple[str, ...], list[list[Fold]]] = defaultdict(list)
-        for candidates in pending:
-            members = [names[candidates[0].producer], *(g.name for g in candidates[0].consumers)]
-            alike[tuple(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in members)].append(
-                candidates
-            )
-        pending = []
-        for family in alike.values():
-            trial = [candidates[0] for candidates in family]
-            with _doubling(trial):
-                is_exact = _distance(_float_tensors(run()), expected) <= tolerance
-            if is_exact:
-                folds += trial
-            else:
-                pending += [candidates[1:] for candidates in family if candidates[1:]]
-    return folds
+    return [list(_candidates(model, names, site)) for site in _trace(model, groups, run)]
 
 
-def _trace(
-    model: nn.Module, groups: Sequence[WeightGroup], run: Callable[[], object]
-) -> list[_Site]:
+def _trace(model: nn.Module, groups: Sequence[WeightGroup], run: Run) -> list[_Site]:
     holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
 
     def is_own(module: nn.Module) -> bool:
         return all(holders[id(p)] == 1 for p in module.parameters(recurse=False))
 
-    # Scaling the head's inputs would change the hidden states that the model returns.
-    heads = output_heads(model)
+    # Scaling a head's inputs would change the hidden states that the model returns.
+    heads = output_heads(model) | task_heads(model)
     linears = {g.layers[0]: g for g in groups if is_own(g.layers[0]) and g.layers[0] not in heads}
     norms = [module for module in model.modules() if _may_be_norm(module) and is_own(module)]
     latest: deque[_Producer] = deque(maxlen=_PRODUCERS_TRIED)
@@ -146,7 +118,7 @@ def _weight_offset(norm: nn.Module, args: tuple, kwargs: dict, y: Tensor) -> flo
             parameter.data = values if parameter is weight else bias
         return norm.forward(*args, **kwargs)
 
-    ones, pattern = torch.ones_like(weight), _ones_and_twos(len(weight), 0).to(weight)
+    ones, pattern = torch.ones_like(weight), ones_and_twos(len(weight), 0).to(weight)
     try:
         for offset in (0.0, 1.0):
             expected = output(ones - offset, ones) * pattern
@@ -175,43 +147,6 @@ def _candidates(model: nn.Module, names: dict[nn.Module, str], site: _Site) -> I
         yield Fold(producer.module, linear, producer.offset, width, channels, tuple(site.consumers))
 
 
-@contextlib.contextmanager
-def _doubling(folds: Sequence[Fold]) -> Iterator[None]:
-    def multiply_output(factors: Tensor) -> Callable:
-        return lambda module, args, y: y * factors.to(y)
-
-    def divide_input(factors: Tensor) -> Callable:
-        return lambda module, args: (args[0] / factors.to(args[0]), *args[1:]) if args else None
-
-    with contextlib.ExitStack() as hooks:
-        for seed, fold in enumerate(folds):
-            of_inputs = _ones_and_twos(fold.width, seed).to(fold.channels.device)[fold.channels]
-            of_outputs = of_inputs.new_ones(fold.width).index_put((fold.channels,), of_inputs)
-            hooks.enter_context(fold.producer.register_forward_hook(multiply_output(of_outputs)))
-            for layer in (layer for group in fold.consumers for layer in group.layers):
-                hooks.enter_context(layer.register_forward_pre_hook(divide_input(of_inputs)))
-        yield
-
-
-def _ones_and_twos(count: int, seed: int) -> Tensor:
+def ones_and_twos(count: int, seed: int) -> Tensor:
     order = torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu")
     return 2.0 - order % 2
-
-
-def _float_tensors(output: object) -> list[Tensor]:
-    if isinstance(output, Tensor):
-        return [output] if output.is_floating_point() else []
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    parts = output if isinstance(output, (tuple, list)) else ()
-    return [tensor for part in parts for tensor in _float_tensors(part)]
-
-
-def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    if [each.shape for each in actual] != [each.shape for each in expected]:
-        return float("inf")
-    distances = [
-        0.0 if torch.equal(a, b) else float((a.float() - b.float()).norm() / b.float().norm())
-        for a, b in zip(actual, expected, strict=True)
-    ]
-    return float(torch.tensor(distances).nan_to_num(float("inf")).max())

@@ -9,15 +9,19 @@ _STRENGTH = 0.5  # the paper's alpha: inputs and weights end up with the same sp
 _LARGEST_FACTOR = 64.0  # a channel that the samples left quiet must not be blown up
 
 
-def smooth(fold: Fold, input_amax: Tensor) -> Tensor:
+def smoothing_factors(fold: Fold, input_amax: Tensor) -> Tensor:
+    """What to divide each of the producer's outputs by."""
+    columns = [group.as_matrix(group.weight).abs().amax(0) for group in fold.consumers]
+    weight_amax = torch.stack(columns).amax(0).float()
+    return _factors(_per_channel(fold, input_amax), _per_channel(fold, weight_amax))
+
+
+def smooth(fold: Fold, factors: Tensor) -> Tensor:
     """Divide the consumers' inputs by the factors `[K]` that this returns, keeping the function.
 
     Parameters get new memory, so a `state_dict` that was taken earlier keeps its values.
     """
     matrices = [group.as_matrix(group.weight) for group in fold.consumers]
-    weight_amax = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0).float()
-    factors = _factors(_per_channel(fold, input_amax), _per_channel(fold, weight_amax))
-
     weight = fold.producer.get_parameter("weight")
     if fold.linear is None:
         gain = weight.double() + fold.offset
@@ -36,6 +40,8 @@ def smooth(fold: Fold, input_amax: Tensor) -> Tensor:
 
     # All at once, so that running out of memory above leaves a model that is right.
     updates = {parameter: new.to(parameter.dtype) for parameter, new in updates.items()}
+    if not all(new.isfinite().all() for new in updates.values()):  # as float16 may not hold them
+        return torch.ones_like(factors)[fold.channels]
     for parameter, new in updates.items():
         parameter.data = new
     for group in fold.consumers:
