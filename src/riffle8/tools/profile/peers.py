@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from riffle8.blocks import ceil_div
-from riffle8.compat.torch_internals import int_mm
+from riffle8.compat.torch_internals import int_mm, scaled_mm
 from riffle8.tools.profile.operands import Bench, rotated
 from riffle8.tools.profile.roofline import Cost
 from riffle8.tools.timing import Contender
