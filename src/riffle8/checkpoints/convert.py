@@ -36,7 +36,8 @@ from riffle8.checkpoints.staging import check_target, staged_folder
 from riffle8.checkpoints.stored_layer import LayerSource, StoredLayer
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.convert.expert_weights import find_experts, is_llama4, pack_stack, stack_forms
-from riffle8.convert.linear_weights import find_weights, is_conv1d, skipped_modules
+from riffle8.convert.linear_layers import is_conv1d
+from riffle8.convert.linear_weights import find_weights, skipped_modules
 from riffle8.convert.scheme import SCHEMES, Scheme
 from riffle8.functional import quantize
 from riffle8.tensor import PackedTensor

@@ -12,10 +12,9 @@ from riffle8.checkpoints.contents import Contents, read_contents
 from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.files import Progress, find_folder
 from riffle8.checkpoints.fill import Filler
-from riffle8.checkpoints.matching import Match, match_tensors
+from riffle8.checkpoints.matching import Match, check_none_is_needed, match_tensors
 from riffle8.checkpoints.origin import remember_origin
 from riffle8.checkpoints.skeleton import read_skeleton
-from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.compat.transformers_internals import (
     BUILDING,
     keeps_float32_modules,
@@ -107,8 +106,7 @@ def _load_with_transformers(
     """The model with its float tensors, mapped whole. The rest get empty stand-ins."""
     state = {each.name: each.mapped() for each in (*match.tensors.values(), *match.derived)}
     for name in (*match.stacks, *(f"{name}.weight" for name in match.layers)):
-        stored = match.layers.get(name.removesuffix(".weight"))
-        key = stored.stored.weight_name if isinstance(stored, LayerSource) else name
+        key = match.weight_names.get(name.removesuffix(".weight"), name)
         state[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
     try:
         model, report = type(skeleton).from_pretrained(
@@ -127,7 +125,7 @@ def _load_with_transformers(
         raise CheckpointError(
             f"{name} in {contents.folder} has shape {tuple(found)}, not {tuple(expected)}"
         )
-    contents.check_complete(sorted(report["missing_keys"]))
+    check_none_is_needed(sorted(report["missing_keys"]), skeleton, contents)
     set_source_conversions(model, source_conversions(skeleton))
     model.name_or_path = model.config.name_or_path = skeleton.name_or_path
     if skeleton.can_generate():

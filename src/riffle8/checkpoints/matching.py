@@ -18,10 +18,13 @@ from riffle8.checkpoints.stacks import CodeStack
 from riffle8.checkpoints.stored_layer import LayerSource, StoredLayer
 from riffle8.compat.transformers_internals import optional_tensor_patterns
 from riffle8.convert.expert_weights import holds_experts, stack_forms, why_not_convertible
-from riffle8.convert.linear_weights import is_conv1d, output_heads, untie_embeddings
+from riffle8.convert.kept_layers import output_heads
+from riffle8.convert.linear_layers import is_conv1d
+from riffle8.convert.linear_weights import untie_embeddings
 from riffle8.convert.scheme import Scheme
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
+_ONLY_FOR_TRAINING = r"(^|\.)masked_spec_embed$"  # speech models are published without it
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Match:
     """Sources under the model's own names: of modules or of tensors."""
 
     layers: dict[str, LayerSource | JoinedRows] = field(default_factory=dict)  # modules
+    weight_names: dict[str, str] = field(default_factory=dict)  # of those, in a float checkpoint
     stacks: Stacks = field(default_factory=dict)
     widened: dict[str, Scheme] = field(default_factory=dict)  # 8-bit stacks, stored as floats
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
@@ -111,7 +115,9 @@ def _match_layers(
     """Put the 8-bit layers into `match`, and give the codes that have no place there."""
     leftovers, rearranged = [], defaultdict(list)
     for layer in layers:
-        names, is_derived = names_of(layer.weight_name)
+        # A family may store a weight as a bare parameter, to whose name the codes add ".weight".
+        key = layer.weight_name if names_of(layer.weight_name)[0] else layer.name
+        names, is_derived = names_of(key)
         if not names:
             leftovers.append(layer.codes)
         elif is_derived:
@@ -122,6 +128,7 @@ def _match_layers(
             source = LayerSource(layer, contents.scheme_of(layer, (name,)), is_conv1d(module))
             if match.layers.setdefault(name, source) is not source:
                 raise CheckpointError(f"{layer.codes} is the second weight for {name}")
+            match.weight_names[name] = key
     for parts in rearranged.values():
         match.layers |= _joined_layers(model, contents, names_of, parts)
     return leftovers
@@ -161,16 +168,19 @@ def _untie_8_bit_heads(model: nn.Module, match: Match) -> None:
         untie_embeddings(model)
 
 
+def check_none_is_needed(absent: list[str], model: Any, contents: Contents) -> None:
+    optional = (*(optional_tensor_patterns(model) or ()), _ONLY_FOR_TRAINING)
+    contents.check_complete(
+        [name for name in absent if not any(re.search(each, name) for each in optional)]
+    )
+
+
 def _each_is_stored_once(model: Any, contents: Contents, found: set[str]) -> bool:
     """Raises for a missing tensor, unless the model says that it computes that one itself."""
     aliases: dict[int, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
     counts = {names[0]: len(found.intersection(names)) for names in aliases.values()}
-    optional = optional_tensor_patterns(model) or ()
-    absent = (name for name, count in counts.items() if not count)
-    contents.check_complete(
-        [name for name in absent if not any(re.search(each, name) for each in optional)]
-    )
+    check_none_is_needed([name for name, count in counts.items() if not count], model, contents)
     # With both sides of a tie on disk, only their values tell whether it still holds.
     return all(count == 1 for count in counts.values())

@@ -120,13 +120,23 @@ def matrix_names(model: Any, stack: str) -> tuple[list[str], bool]:
             if len(found) == len(places) and all(map(EXPERT_WEIGHT.fullmatch, found)):
                 names = sorted(found, key=lambda name: found[name].item())
                 return [name.removesuffix(".weight") for name in names], True
-    usual = (
-        f"{module}.{expert}.{each}.weight" for expert in range(count) for each in form.matrices
-    )
-    found = as_on_disk(model, dict(zip(usual, places, strict=True)))
-    names = [name.removesuffix(".weight") for name in sorted(found, key=lambda n: found[n].item())]
+    # Only the module is renamed: a rule for another layer's gate_proj would catch the experts' too.
+    [probe] = as_on_disk(model, {f"{module}.probe": places})
+    prefix = probe.removesuffix(".probe")
+    names = [f"{prefix}.{expert}.{each}" for expert in range(count) for each in form.matrices]
     # For a compressed checkpoint, transformers builds Llama 4's experts of linear layers.
     return names, is_llama4(model.get_submodule(module))
+
+
+def split_weights(model: Any) -> list[str]:
+    """For each weight that transformers would split on loading, the pattern of its first part."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return [
+        each.target_patterns[0]
+        for each in get_model_conversion_mapping(model)
+        if len(each.target_patterns) > 1 and each.source_patterns[0].endswith(".weight")
+    ]
 
 
 def _as_its_family(model: Any) -> Any:

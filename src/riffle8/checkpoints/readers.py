@@ -11,8 +11,9 @@ import torch
 
 from riffle8.checkpoints.formats.description import WHOLE_ROW
 from riffle8.checkpoints.merged_layers import EXPERT_LAYER, differing_layers, precedes_another
+from riffle8.checkpoints.names import split_weights
 from riffle8.compat.transformers_internals import float32_module_names
-from riffle8.convert.linear_weights import output_heads
+from riffle8.convert.kept_layers import output_heads
 from riffle8.convert.scheme import Scheme
 from riffle8.ops.storage import Storage
 
@@ -31,7 +32,7 @@ def layer_obstacles(name: str, scheme: Scheme, stored: Storage, transposed: bool
     if stored.packed.dtype == torch.float8_e5m2:
         yield "other readers take FP8 weights as e4m3 only"
     if transposed:
-        yield "transformers does not read 8-bit Conv1D layers"
+        yield "transformers misreads 8-bit Conv1D layers, leaving out their scales"
     if rule is not None and rule.amax_limit is not None:
         yield "other readers do not apply an input rule's amax_limit"
     if input_rows > 1:
@@ -79,9 +80,17 @@ def model_obstacles(
         "transformers ties the codes of a shared layer, but not its scales",
         [name for name in quantized if name in modules and id(modules[name].weight) in tied],
     )
+    yield (
+        "transformers may refuse this family in 8 bits, unless it has these weights as codes",
+        [
+            pattern
+            for pattern in split_weights(model)
+            if not any(re.search(pattern, f"{name}.weight") for name in quantized)
+        ],
+    )
     kept = [rf"(^|\.){re.escape(each)}($|\.)" for each in float32_module_names(model)]
     yield (
-        "other readers keep this model's _keep_in_fp32_modules in floats, and refuse their codes",
+        "other readers keep this model's _keep_in_fp32_modules in floats, and may refuse codes",
         [name for name in quantized if any(re.search(each, name) for each in kept)],
     )
 

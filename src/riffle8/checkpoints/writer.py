@@ -19,7 +19,7 @@ from riffle8.checkpoints.readers import layer_obstacles, model_obstacles
 from riffle8.checkpoints.shards import ShardWriter
 from riffle8.checkpoints.skeleton import without_quantization
 from riffle8.convert.expert_weights import holds_experts
-from riffle8.convert.linear_weights import output_heads
+from riffle8.convert.kept_layers import output_heads
 from riffle8.convert.scheme import Scheme
 from riffle8.formats import FORMATS
 from riffle8.ops.input_rule import InputRule
