@@ -7,7 +7,9 @@ from torch import nn
 
 from riffle8.compat.modules import own_parameters
 from riffle8.convert.kept_layers import is_adapted
+from riffle8.convert.linear_layers import is_conv1d
 from riffle8.convert.save_guard import remove_save_guards
+from riffle8.convert.small_changes import note_dequantized
 from riffle8.host_memory import release_freed_memory
 from riffle8.models.sharded_layers import is_sharded
 from riffle8.nn.experts import Experts
@@ -33,12 +35,17 @@ def dequantize_model(model: ModelT) -> ModelT:
         weight = nn.Parameter(packed.dequantize(packed.dtype).contiguous(), trains)
         for module, name in slots:
             module.register_parameter(name, weight)
+            note_dequantized(module, name)
             if isinstance(module, Linear):
+                vars(module).pop("smoothed", None)
                 module.__class__ = float_class_of(type(module))
         release_freed_memory()
     for module in model.modules():
         if isinstance(module, Experts) and "float_class" in vars(module):
             module.__class__ = vars(module).pop("float_class")
+        # peft took a converted Conv1D for an nn.Linear, and would merge into its transpose.
+        if hasattr(module, "fan_in_fan_out") and any(map(is_conv1d, module.children())):
+            vars(module)["fan_in_fan_out"] = True
     remove_save_guards(model)
     return model
 

@@ -11,6 +11,13 @@ from riffle8.convert.expert_weights import STACKS, find_experts, install_experts
 from riffle8.convert.linear_weights import WeightGroup, find_weights, skipped_modules, untie_heads
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.convert.scheme import Scheme, resolve_scheme
+from riffle8.convert.small_changes import (
+    changes_of,
+    forget_dequantized,
+    pack_unbiased,
+    warn_of_lost_changes,
+    would_lose_change,
+)
 from riffle8.formats import FLOAT_DTYPES
 from riffle8.hardware import default_device
 from riffle8.models.fusion import fuse_model
@@ -54,6 +61,8 @@ def quantize_model(
         for stack in STACKS:
             _check_weight(name, stack, module.get_parameter(stack))
 
+    fragile = {group for group in groups if would_lose_change(group, scheme)}
+    expert_changes = {name: changes_of(module) for name, module in experts.items()}
     rules: dict[str, InputRule] = {}
     # Smoothing moves error from the inputs into the weights, so exact inputs gain nothing by it.
     quantizes_inputs = scheme.inputs is not None and scheme.inputs.scale is None
@@ -62,7 +71,7 @@ def quantize_model(
     if scheme.needs_calibration:
         _warn_of_unseen(groups, rules)
     for group in groups:
-        group.install(scheme.pack(group.as_matrix(group.weight.detach()), rules.get(group.name)))
+        _convert(group, scheme, rules.get(group.name), unbiased=group in fragile)
     for module in experts.values():
         stacks = {name: pack_stack(module.get_parameter(name), name, scheme) for name in STACKS}
         install_experts(module, stacks)
@@ -71,7 +80,18 @@ def quantize_model(
     if fuse:
         fuse_model(model)
     guard_save_pretrained(model)
+    forget_dequantized(experts.values())
+    warn_of_lost_changes(model, expert_changes)
     return model
+
+
+def _convert(group: WeightGroup, scheme: Scheme, rule: InputRule | None, *, unbiased: bool) -> None:
+    # Smoothing takes a weight off the 8-bit grid, and then the nearest code is the best again.
+    if unbiased and not getattr(group.layers[0], "smoothed", False):
+        group.install(pack_unbiased(group, scheme, rule))
+    else:
+        group.install(scheme.pack(group.as_matrix(group.weight.detach()), rule))
+    forget_dequantized(group.layers)
 
 
 def _check_weight(module: str, parameter: str, weight: Tensor) -> None:

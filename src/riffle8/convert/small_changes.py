@@ -1,0 +1,94 @@
+"""Keeping a small change to dequantized weights, such as a merged adapter, when they convert again.
+
+Such weights lie on the 8-bit grid, so rounding to the nearest code would undo the change.
+"""
+
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from riffle8.convert.linear_weights import WeightGroup
+from riffle8.convert.scheme import Scheme
+from riffle8.functional import preshuffle, quantize
+from riffle8.ops.input_rule import InputRule
+from riffle8.tensor import PackedTensor
+
+_SAMPLES = "dequantized_samples"  # a module's attribute: some values of each parameter, by name
+_SAMPLE_SIZE = 4096
+_LARGEST_SHARE_LOST = 0.25
+_CHANCE_CORRELATION = 0.1  # six standard deviations, for a sample of that size
+
+
+@dataclass(frozen=True)
+class Change:
+    """A sample of a weight as it was dequantized, and as it is now."""
+
+    before: Tensor
+    after: Tensor
+
+    def is_undone_in(self, rounded: Tensor) -> bool:
+        change, error = self.after - self.before, _sample(rounded) - self.after
+        bound = max(_LARGEST_SHARE_LOST * change.norm(), _CHANCE_CORRELATION * error.norm())
+        return bool(-(error @ change) > bound * change.norm())
+
+
+def note_dequantized(module: nn.Module, name: str) -> None:
+    vars(module).setdefault(_SAMPLES, {})[name] = _sample(module.get_parameter(name))
+
+
+def forget_dequantized(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        vars(module).pop(_SAMPLES, None)
+
+
+def changes_of(module: nn.Module) -> dict[str, Change]:
+    """By name, the module's dequantized parameters that have changed since. A cast is no change."""
+    changes = {}
+    for name, before in vars(module).get(_SAMPLES, {}).items():
+        weight = module.get_parameter(name)
+        change = Change(before.to(weight.dtype).float(), _sample(weight))
+        if not torch.equal(change.before, change.after):
+            changes[name] = change
+    return changes
+
+
+def would_lose_change(group: WeightGroup, scheme: Scheme) -> bool:
+    if (change := changes_of(group.layers[0]).get("weight")) is None:
+        return False
+    rounded = quantize(group.as_matrix(group.weight.detach()), scheme.dtype, scheme.block)
+    return change.is_undone_in(group.as_matrix(rounded))
+
+
+def pack_unbiased(group: WeightGroup, scheme: Scheme, rule: InputRule | None) -> PackedTensor:
+    """As `scheme.pack`, but rounding stochastically, which keeps any change on average."""
+    matrix = group.as_matrix(group.weight.detach())
+    generator = torch.Generator(matrix.device).manual_seed(zlib.crc32(group.name.encode()))
+    codes = quantize(matrix, scheme.dtype, scheme.block, rounding="stochastic", generator=generator)
+    return preshuffle(codes.with_inputs(rule or scheme.inputs))
+
+
+def warn_of_lost_changes(model: nn.Module, changes: Mapping[str, Mapping[str, Change]]) -> None:
+    """changes: those of modules that have now been converted, by the module's name."""
+    lost = [
+        f"{path}.{name}"
+        for path, of_module in changes.items()
+        for name, change in of_module.items()
+        if change.is_undone_in(model.get_submodule(path).get_parameter(name))
+    ]
+    if lost:
+        others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        warnings.warn(
+            f"rounding undid much of what was changed in {lost[0]}{others} since "
+            "r8.dequantize_model; make the change in the original 16-bit weights",
+            stacklevel=3,
+        )
+
+
+def _sample(weight: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randint(weight.numel(), (_SAMPLE_SIZE,), generator=generator, device="cpu")
+    return weight.detach().take(places.to(weight.device)).float().cpu()
