@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from riffle8.convert.calibration import Calibration, calibrate
-from riffle8.convert.expert_weights import STACKS, find_experts, install_experts, pack_stack
+from riffle8.convert.expert_weights import find_experts, quantize_experts, stack_forms
 from riffle8.convert.linear_weights import WeightGroup, find_weights, skipped_modules, untie_heads
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.convert.scheme import Scheme, resolve_scheme
@@ -58,7 +58,7 @@ def quantize_model(
     for group in groups:
         _check_weight(group.name, "weight", group.weight)
     for name, module in experts.items():
-        for stack in STACKS:
+        for stack in stack_forms(module):
             _check_weight(name, stack, module.get_parameter(stack))
 
     fragile = {group for group in groups if would_lose_change(group, scheme)}
@@ -73,8 +73,7 @@ def quantize_model(
     for group in groups:
         _convert(group, scheme, rules.get(group.name), unbiased=group in fragile)
     for module in experts.values():
-        stacks = {name: pack_stack(module.get_parameter(name), name, scheme) for name in STACKS}
-        install_experts(module, stacks)
+        quantize_experts(module, scheme)
     if scheme.head:
         untie_heads(model)
     if fuse:
