@@ -2,14 +2,16 @@
 
 import argparse
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 import riffle8 as r8
 from riffle8.convert.scheme import SCHEMES
-from riffle8.tools.evaluate import evaluate, next_token_logits
-from riffle8.tools.text import CALIBRATION_TOKENS, default_text, read_text, token_windows
+from riffle8.tools.evaluate import evaluate, expected_outputs
+from riffle8.tools.tasks import NextToken
+from riffle8.tools.text import CALIBRATION_TOKENS, Tokenizing, calibration_windows, default_text
 
 
 def main() -> None:
@@ -19,15 +21,14 @@ def main() -> None:
     parser.add_argument("--reference", choices=["bfloat16", "float32"], default="bfloat16")
     options = parser.parse_args()
     name = options.model
-    windows = token_windows(name, default_text(), max_tokens=8192)
-    prose = read_text(Path(__file__).with_name("prose.txt"))
-    samples = token_windows(name, prose, CALIBRATION_TOKENS)
+    task = NextToken()
+    examples = task.cut(Tokenizing(name), default_text(), max_tokens=8192)
+    samples = calibration_windows(name, Path(__file__).with_name("prose.txt"), CALIBRATION_TOKENS)
     original = r8.load(name, skip=["*"], dtype=getattr(torch, options.reference))
-    with torch.no_grad():
-        expected = [next_token_logits(original, window) for window in windows]
+    expected = list(expected_outputs(task, original, examples))
 
     def report(label: str, calibrated: str, model: Any) -> None:
-        result = evaluate(model, expected, windows)
+        result = SimpleNamespace(**evaluate(task, model, expected, examples))
         print(
             f"| {label} | {calibrated} | {result.kl_divergence:.4f} | {result.top1_agreement:.1%} "
             f"| {result.perplexity:.2f} against {result.reference_perplexity:.2f} |",

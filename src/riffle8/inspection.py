@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from riffle8.convert.float_weights import count_weights, float_weights, is_8_bit
+from riffle8.convert.float_weights import count_weights, float_weights, is_8_bit, share_in_8_bits
 from riffle8.functional import explain_linear
 from riffle8.models.fusion import explain_fusion
 from riffle8.nn.experts import Experts
@@ -42,8 +42,7 @@ def _explain_weights(model: nn.Module) -> list[str]:
         lines.append(f"{experts} layers of experts have 8-bit weights")
     if not (total := count_weights(model)):
         return lines
-    share = sum(each.numel() for each in model.parameters() if is_8_bit(each)) / total
     left = float_weights(model)[:_MOST_LISTED]
-    summary = f"{share:.1%} of {total:,} weights are in 8 bits"
+    summary = f"{share_in_8_bits(model):.1%} of {total:,} weights are in 8 bits"
     lines.append(f"{summary}; the largest that are not:" if left else summary)
     return lines + [f"  {each.size / total:5.1%}  {each.pattern}: {each.kind}" for each in left]

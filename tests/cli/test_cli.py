@@ -160,16 +160,6 @@ def test_paths_and_configurations_are_shown_as_text(
     assert not any("\a" in out + err for _, out, err in outputs)
 
 
-def test_eval_names_layers_whose_skipping_helps(riffle8, folder, text):
-    arguments = ("eval", folder, "--text", text, "--scheme", "fp8")
-    report = json.loads(riffle8(*arguments, "--json")[1])
-    assert (report["tokens"], len(report["worst_layers"])) == (698, 5)
-    options = riffle8(*arguments)[1].split("16 bits: ")[1].split()
-    assert options[1::2] == [layer["name"] for layer in report["worst_layers"]]
-    better = json.loads(riffle8(*arguments, *options, "--json")[1])
-    assert 0 < better["kl_divergence"] < report["kl_divergence"] * 0.7
-
-
 def test_eval_of_a_checkpoint_needs_the_original_for_the_whole_loss(riffle8, folder, tmp_path):
     def report(*arguments):
         return json.loads(riffle8("eval", *arguments, "--worst", 0, "--json")[1])

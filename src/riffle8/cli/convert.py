@@ -27,7 +27,7 @@ from riffle8.cli.console import (
 )
 from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.calibrated import load_calibrated
-from riffle8.tools.text import CALIBRATION_TOKENS, read_text, token_windows
+from riffle8.tools.text import CALIBRATION_TOKENS, calibration_windows
 
 
 def convert(
@@ -78,8 +78,7 @@ def convert(
                 progress=report,
             )
     else:
-        text = read_text(calibration)
-        windows = token_windows(source, text, calibration_tokens, trust_remote_code)
+        windows = calibration_windows(source, calibration, calibration_tokens, trust_remote_code)
         with progress_bar(f"Calibrating {source} on {where}") as report:
             model = load_calibrated(
                 source,

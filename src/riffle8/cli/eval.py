@@ -1,7 +1,8 @@
 """`riffle8 eval`."""
 
+import contextlib
+import itertools
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import find_folder
 from riffle8.checkpoints.load import load, resolve_device
+from riffle8.checkpoints.skeleton import model_class, read_config
 from riffle8.cli.console import (
     CalibrationOption,
     DeviceOption,
@@ -19,18 +21,48 @@ from riffle8.cli.console import (
     TrustOption,
     check_calibration,
     print_json,
+    printable,
     progress_bar,
     quiet_transformers,
     scheme_label,
 )
+from riffle8.convert.float_weights import share_in_8_bits
 from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.formats import dtype_name
 from riffle8.tools.calibrated import load_calibrated
-from riffle8.tools.evaluate import Accuracy, check_predicts_next_token, evaluate, next_token_logits
+from riffle8.tools.evaluate import completed, evaluate, expected_outputs
 from riffle8.tools.layer_losses import LayerLoss, layer_losses
-from riffle8.tools.text import CALIBRATION_TOKENS, default_text, read_text, token_windows
+from riffle8.tools.measures import Figures
+from riffle8.tools.skips import with_merged_layers
+from riffle8.tools.tasks import Example, Task, task_of
+from riffle8.tools.text import (
+    CALIBRATION_TOKENS,
+    WINDOW,
+    Tokenizing,
+    calibration_windows,
+    default_text,
+    read_text,
+)
 
-_RANKING_WINDOWS = 2  # a backward pass costs several forward ones
+_RANKING_TOKENS = 2 * WINDOW  # a backward pass costs several forward ones
+
+# Each line is printed where its figures were measured.
+_LINES = {
+    "perplexity": "{perplexity:.3f} against {reference_perplexity:.3f}",
+    "KL divergence": "{kl_divergence:.4f}",
+    "top-1 agreement": "{top1_agreement:.1%}",
+    "cosine of texts": "{cosine_similarity:.5f}, and {lowest_cosine_similarity:.5f} at the lowest",
+    "cosine of tokens": "{token_cosine_similarity:.5f}",
+    "same neighbour": "{neighbour_agreement:.1%}",
+    "RMS error": "{rms_error:.4f}",
+    "scores' spread": "{reference_deviation:.4f}",
+    "same order": "{order_agreement:.1%}",
+}
+_LOSS_NAMES = {
+    "kl_divergence": "KL divergence",
+    "cosine_distance": "cosine distance",
+    "squared_error": "squared error",
+}
 
 
 def eval_command(
@@ -48,30 +80,36 @@ def eval_command(
     trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure perplexity, KL divergence and top-1 agreement against 16 bits."""
+    """Measure a text model's accuracy against 16 bits."""
     where, trust, skip = resolve_device(device), trust_remote_code, skip or []
     check_calibration(scheme, resolve_scheme(scheme, where), calibration)
-    content = default_text() if text is None else read_text(text)
-    samples = None if calibration is None else read_text(calibration)
+    content = default_text() if text is None else read_text(text, max_tokens)
     quiet_transformers()
-    check_predicts_next_token(model, trust)
-    windows = token_windows(model, content, max_tokens, trust)
-    label, original_name = scheme_label(model, scheme, where), reference or model
+    task, original_name = _task_of(model, trust), reference or model
+    if reference is not None and (other := _task_of(reference, trust)).name != task.name:
+        raise ValueError(f"the reference is another model: for {other.name}, not {task.name}")
+    examples = task.cut(Tokenizing(model, trust), content, max_tokens)
+    runs = calibration and calibration_windows(model, calibration, CALIBRATION_TOKENS, trust)
+    label = scheme_label(model, scheme, where)
     is_widened = bool(read_contents(find_folder(original_name)).layers)
     options: dict[str, Any] = {"device": where, "trust_remote_code": trust}
 
     with progress_bar(f"Loading {model} ({label}) on {where}") as report:
-        if samples is None:
-            quantized = load(model, scheme, skip=skip, progress=report, **options)
-        else:
-            runs = token_windows(model, samples, CALIBRATION_TOKENS, trust)
+        if runs:
             quantized = load_calibrated(model, scheme, runs, skip=skip, progress=report, **options)
+        else:
+            quantized = load(model, scheme, skip=skip, progress=report, **options)
+    if not (share := share_in_8_bits(quantized)):
+        cause = " with these --skip options" if skip else ""
+        raise ValueError(f"{model} has no 8-bit layer{cause}, so there is nothing to measure")
     with progress_bar(f"Loading {original_name} (unquantized)") as report:
         original = load(original_name, skip=["*"], progress=report, **options)
-    with progress_bar("Comparing their predictions") as report:
-        expected = (next_token_logits(original, window) for window in windows)
-        accuracy = evaluate(quantized, expected, windows, report)
-        ranked = layer_losses(quantized, original, windows[:_RANKING_WINDOWS]) if worst else []
+    with progress_bar("Comparing their outputs") as report:
+        examples = completed(task, original, examples, report)
+        expected = expected_outputs(task, original, examples)
+        figures = evaluate(task, quantized, expected, examples, report)
+        ranked = layer_losses(task, quantized, original, _first(examples))[:worst] if worst else []
+    skips = [*skip, *with_merged_layers(quantized, [layer.name for layer in ranked])]
 
     if as_json:
         print_json(
@@ -81,28 +119,48 @@ def eval_command(
                 "device": str(where),
                 "reference": original_name,
                 "reference_is_widened": is_widened,
-                **asdict(accuracy),
-                "worst_layers": [asdict(layer) for layer in ranked[:worst]],
+                "task": task.name,
+                "share_in_8_bits": share,
+                **figures,
+                "worst_layers": [{"name": x.name, task.measure.loss: x.loss} for x in ranked],
+                "suggested_skips": skips,
             }
         )
         return
-    print(f"{model} ({label}) against {dtype_name(original.dtype)}, on {accuracy.tokens} tokens")
+    dtype = dtype_name(original.dtype)
+    print(f"{printable(model)} ({label}) against {dtype}, on {figures['tokens']} tokens")
     if is_widened:
         print(
             "The reference has the same 8-bit weights, widened, so only the rounding of inputs "
             "shows.\nFor the whole loss, name the original with --reference."
         )
-    _print_results(accuracy, ranked[:worst], skip)
+    _print_figures(task, share, figures)
+    if ranked:
+        _print_layers(task, ranked, skips, has_siblings=len(skips) > len(skip) + len(ranked))
 
 
-def _print_results(accuracy: Accuracy, layers: list[LayerLoss], skip: list[str]) -> None:
-    print(f"perplexity       {accuracy.perplexity:.3f} against {accuracy.reference_perplexity:.3f}")
-    print(f"KL divergence    {accuracy.kl_divergence:.4f}")
-    print(f"top-1 agreement  {accuracy.top1_agreement:.1%}")
-    if layers:
-        print("\nLayers that lose most, with the KL divergence estimated for each:")
-        for layer in layers:
-            print(f"  {layer.kl_divergence:.5f}  {layer.name}")
-        names = [*skip, *(layer.name for layer in layers)]
-        options = " ".join(f"--skip {shlex.quote(name)}" for name in names)
-        print(f"\nTo leave them in 16 bits: {options}")
+def _task_of(name: str, trust_remote_code: bool) -> Task:
+    config = read_config(find_folder(name, weights=False), name, trust_remote_code)
+    return task_of(model_class(config, trust_remote_code), config)
+
+
+def _first(examples: list[Example]) -> list[Example]:
+    ends = itertools.accumulate(each.inputs["input_ids"].numel() for each in examples)
+    return [each for each, end in zip(examples, ends, strict=True) if end <= _RANKING_TOKENS]
+
+
+def _print_figures(task: Task, share: float, figures: Figures) -> None:
+    print(f"{'task':17}{task.name}\n{'in 8 bits':17}{share:.1%} of the weights")
+    for label, line in _LINES.items():
+        with contextlib.suppress(KeyError):
+            print(f"{label:17}{line.format_map(figures)}")
+
+
+def _print_layers(
+    task: Task, layers: list[LayerLoss], skips: list[str], *, has_siblings: bool
+) -> None:
+    print(f"\nLayers that lose most, with the {_LOSS_NAMES[task.measure.loss]} estimated for each:")
+    for layer in layers:
+        print(f"  {layer.loss:<9.3g} {layer.name}")
+    print("\nvLLM and SGLang multiply some layers as one, so those go together." * has_siblings)
+    print("To leave them in 16 bits:", *(f"--skip {shlex.quote(name)}" for name in skips))

@@ -110,8 +110,13 @@ def _copied(sample: Sample, device: torch.device | None) -> Sample:
 
 
 def _shortened(model: nn.Module, sample: Sample) -> Sample:
-    if isinstance(sample, Tensor) and getattr(model, "main_input_name", None) == "input_ids":
-        return sample[:1, :_PROBE_TOKENS]
+    """A plain text's start. Other inputs may not stay valid when they are cut."""
+    is_text = getattr(model, "main_input_name", None) == "input_ids"
+    if isinstance(sample, Tensor):
+        return sample[:1, :_PROBE_TOKENS] if is_text and sample.dim() == 2 else sample
+    ids = sample.get("input_ids")
+    if is_text and len(sample) == 1 and isinstance(ids, Tensor):
+        return {"input_ids": _shortened(model, ids)}
     return sample
 
 

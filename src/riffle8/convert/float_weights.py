@@ -33,6 +33,12 @@ def count_weights(model: nn.Module) -> int:
     return sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
 
 
+def share_in_8_bits(model: nn.Module) -> float:
+    return sum(each.numel() for each in filter(is_8_bit, model.parameters())) / max(
+        count_weights(model), 1
+    )
+
+
 def float_weights(model: nn.Module, leave_out: Iterable[nn.Module] = ()) -> list[FloatWeights]:
     """Largest first, without biases, norms and whatever a module in `leave_out` holds."""
     kept = kept_layers(model)

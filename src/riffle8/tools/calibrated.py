@@ -1,6 +1,7 @@
 """Loading a float checkpoint whole, and quantizing it with the help of a text."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from riffle8.checkpoints.files import Progress, find_folder
 from riffle8.checkpoints.load import load
 from riffle8.convert.quantize_model import quantize_model
 from riffle8.convert.scheme import Scheme
+from riffle8.tools.tasks import check_takes_text, running_on_text, with_decoder_inputs
 
 
 def load_calibrated(
@@ -26,15 +28,12 @@ def load_calibrated(
     if read_contents(find_folder(name)).layers:
         raise ValueError(f"{name} is already 8-bit; calibration needs the float checkpoint")
     model = load(name, device=device, skip=["*"], trust_remote_code=trust_remote_code)
-    if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
-        raise ValueError(
-            f"a {type(model).__name__} does not run on a text alone; give its inputs to "
-            "r8.quantize_model(model, calibration=...)"
-        )
-
-    def samples() -> Iterator[Tensor]:
-        for done, window in enumerate(windows):
-            progress(done, len(windows))
-            yield window
-
-    return quantize_model(model, scheme, skip=skip, calibration=samples())
+    check_takes_text(type(model))
+    samples = [with_decoder_inputs(model, {"input_ids": window}) for window in windows]
+    with torch.no_grad(), running_on_text(model):
+        model(**{name: each.to(device) for name, each in samples[0].items()})
+    runs = itertools.count(1)
+    # Each sample runs twice, and the first a few times more.
+    total = 2 * len(samples)
+    with model.register_forward_hook(lambda *_: progress(min(next(runs), total), total)):
+        return quantize_model(model, scheme, skip=skip, calibration=samples)

@@ -1,11 +1,12 @@
-"""Estimating how much of a model's KL divergence each 8-bit layer causes.
+"""Estimating how much of a model's loss each 8-bit layer causes.
 
-A small error `e` in a layer's output adds `(g . e)^2 / 2` to the divergence, where `g` is the
-gradient there of the log-probability of a token drawn from the model. So one backward pass ranks
-all layers, where trying them one by one would take a forward pass for each.
+A small error `e` in a layer's output adds `(g . e)^2 / 2` to the loss, where `g` is the gradient
+there of the measure's probe. So one backward pass ranks all layers, where trying them one by one
+would take a forward pass for each.
 """
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from riffle8.convert.linear_weights import first_input
 from riffle8.nn.linear import Linear, TransposedLinear
-from riffle8.tools.evaluate import next_token_logits
+from riffle8.tools.tasks import Example, Task
 
 _FITTING_ROUNDS = 8
 
@@ -25,19 +26,24 @@ _FITTING_ROUNDS = 8
 @dataclass(frozen=True)
 class LayerLoss:
     name: str
-    kl_divergence: float
+    loss: float
 
 
-def layer_losses(model: Any, reference: Any, windows: Sequence[Tensor]) -> list[LayerLoss]:
+def layer_losses(
+    task: Task, model: Any, reference: Any, examples: Sequence[Example]
+) -> list[LayerLoss]:
     """The model's 8-bit layers, worst first."""
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, Linear)}
     originals = {layer: _original(reference, name, layer) for layer, name in names.items()}
+    # Fitting is slow, and its factors are small.
+    factors = functools.cache(lambda layer: _fit(originals[layer], layer.weight.dequantize()))
     totals: dict[str, float] = defaultdict(float)
     probes: list[tuple[str, Tensor]] = []
 
     def add_probe(layer: Any, args: tuple, kwargs: dict, y: Tensor) -> Tensor:
         with torch.no_grad():
-            weight = _rescaled(originals[layer], layer.weight.dequantize())
+            of_rows, of_columns = factors(layer)
+            weight = originals[layer].to(of_rows) * of_rows * of_columns
             weight = weight.t() if isinstance(layer, TransposedLinear) else weight
             bias = None if layer.bias is None else layer.bias.float()
             error = y - F.linear(first_input(args, kwargs).float(), weight, bias)
@@ -46,23 +52,26 @@ def layer_losses(model: Any, reference: Any, windows: Sequence[Tensor]) -> list[
         probes.append((names[layer], probe))
         return y + probe * error.to(y.dtype)
 
-    generator = torch.Generator().manual_seed(0)
+    generator, rows = torch.Generator().manual_seed(0), 0
     with contextlib.ExitStack() as hooks, torch.enable_grad():
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(add_probe, with_kwargs=True))
-        for window in windows:
-            logits = next_token_logits(model, window).float()
+        for example in examples:
+            outputs = task.outputs(model, example).float()
             if not probes:
                 return []
-            drawn = logits.detach().softmax(-1).cpu().multinomial(1, generator=generator)
-            loss = F.cross_entropy(logits, drawn[:, 0].to(logits.device), reduction="sum")
-            slopes = torch.autograd.grad(loss, [each for _, each in probes], materialize_grads=True)
+            signs = torch.randint(2, outputs.shape, generator=generator, dtype=torch.int8) * 2 - 1
+            sums = task.measure.probe(outputs, signs.to(outputs))
+            zeros = [each for _, each in probes]
+            slopes = torch.autograd.grad(sums.sum(), zeros, materialize_grads=True)
             for (name, _), slope in zip(probes, slopes, strict=True):
-                totals[name] += slope.float().square().sum().item() / 2
+                # The errors of all tokens meet in a single result, and are partly the same.
+                parts = slope.float().sum() if len(sums) == 1 else slope.float()
+                totals[name] += parts.square().sum().item() / 2
+            rows += len(sums)
             probes.clear()
-    tokens = sum(window.shape[1] - 1 for window in windows)
-    losses = [LayerLoss(name, total / tokens) for name, total in totals.items()]
-    return sorted(losses, key=lambda each: -each.kl_divergence)
+    losses = [LayerLoss(name, total / rows) for name, total in totals.items()]
+    return sorted(losses, key=lambda each: -each.loss)
 
 
 def _original(reference: nn.Module, name: str, layer: Linear) -> Tensor:
@@ -75,10 +84,12 @@ def _original(reference: nn.Module, name: str, layer: Linear) -> Tensor:
     return weight
 
 
-def _rescaled(original: Tensor, quantized: Tensor) -> Tensor:
-    """`original` with rows and columns scaled to fit `quantized`, since smoothing is no loss."""
+def _fit(original: Tensor, quantized: Tensor) -> list[Tensor]:
+    """Factors for the rows and the columns of `original`, since smoothing is no loss."""
     fitted = original.to(quantized, copy=True)
+    factors = [torch.ones_like(fitted[:, :1]), torch.ones_like(fitted[:1])]
     for axis in (0, 1) * _FITTING_ROUNDS:
         ratio = (fitted * quantized).sum(axis, True) / fitted.square().sum(axis, True)
-        fitted *= ratio.nan_to_num(1.0)
-    return fitted
+        fitted *= ratio.nan_to_num_(1.0)
+        factors[1 - axis] *= ratio
+    return factors
