@@ -11,10 +11,12 @@ from torch import Tensor
 
 from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.files import StoredTensor
+from riffle8.convert.expert_weights import holds_experts
 
 _COUNT = re.compile(r"(^|_)(layers?|blocks|depth|experts)$")
 _EPSILON = re.compile(r"norm_eps(ilon)?$")
 _MOST_LAYERS = 2**14  # or experts; far more than any model has
+_MOST_UNNAMED_LABELS = 2**16  # transformers makes up a name for each
 # Below these bounds a model is cheap to build, and matching then names the very tensor.
 _FEW_PARAMETERS, _FEW_ELEMENTS = 2**11, 2**27
 
@@ -26,6 +28,10 @@ def check_fields(fields: dict[str, Any], file: Path) -> None:
             continue
         if _COUNT.search(key) and value > _MOST_LAYERS:
             raise CheckpointError(f"{file} gives {path} as {value}, which no model has")
+        if key == "num_hidden_layers" and value < 0:
+            raise CheckpointError(f"{file} gives {path} as {value}; it must be 0 or more")
+        if key == "num_labels" and value > max(_MOST_UNNAMED_LABELS, _named_labels(fields)):
+            raise CheckpointError(f"{file} gives {path} as {value}, but id2label names fewer")
         if _EPSILON.search(key) and not 0 <= value < math.inf:
             raise CheckpointError(f"{file} gives {path} as {value}; it must be 0 or more")
         if key == "rope_theta" and not value > 0:
@@ -35,6 +41,18 @@ def check_fields(fields: dict[str, Any], file: Path) -> None:
             raise CheckpointError(
                 f"{file} gives {key} as {fields[key]!r}, not as a {kind.__name__}"
             )
+
+
+def check_built(model: Any, file: Path) -> None:
+    """What shows only in the model that the configuration gives."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("inv_freq") and not buffer.is_meta and not buffer.isfinite().all():
+            raise CheckpointError(f"the rotary parameters in {file} make {name} infinite or NaN")
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    layers = [each for each in model.modules() if holds_experts(each)]
+    most = max((getattr(each, "num_experts", math.inf) for each in layers), default=math.inf)
+    if layers and isinstance(chosen, int) and not 0 < chosen <= most:
+        raise CheckpointError(f"{file} gives num_experts_per_tok as {chosen}, of {most} experts")
 
 
 def invalid_config(fields: dict[str, Any], file: Path, error: Exception) -> CheckpointError:
@@ -76,6 +94,10 @@ class SizeBound:
                 f"{self.file} gives {owner} the shape {tuple(tensor.shape)}, which is more than "
                 "all of the files hold"
             )
+
+
+def _named_labels(fields: dict[str, Any]) -> int:
+    return len(labels) if isinstance(labels := fields.get("id2label"), dict) else 0
 
 
 def _is_size(key: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from riffle8.checkpoints.config_checks import SizeBound, check_fields, invalid_config
+from riffle8.checkpoints.config_checks import SizeBound, check_built, check_fields, invalid_config
 from riffle8.checkpoints.contents import Contents
 from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.files import CONFIG, StoredTensor, find_generation_config, read_json
@@ -127,6 +127,7 @@ def read_skeleton(
             model.tie_weights()
         except Exception as error:  # each model meets a bad field in its own way
             raise invalid_config(read_json(file), file, error) from error
+    check_built(model, file)
     if model.can_generate() and (settings := find_generation_config(name, contents.folder)):
         model.generation_config = _read_generation_config(settings)
     return model.eval()
