@@ -1,5 +1,6 @@
 """No member of `torch.Tensor`, and no way around it, crashes on a PackedTensor or gives garbage."""
 
+import contextlib
 import copy
 import warnings
 
@@ -154,6 +155,21 @@ def test_no_export_of_memory_reaches_the_null_storage():
 
 
 @each_mode
+@pytest.mark.parametrize("place", [(), (0, (4, 8), (8, 1))])
+def test_a_plain_tensor_cannot_be_set_to_the_null_storage(mode, place):
+    with mode(), pytest.raises(TypeError, match="cannot take a PackedTensor's memory"):
+        torch.empty(0).set_(packed_weight(4, 8).float(), *place)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_no_optimizer_steps_without_effect(options):
+    weight = r8.Linear(packed_weight(4, 8).float()).weight
+    weight.grad = torch.ones(4, 8)
+    with pytest.raises(TypeError, match="would write to a PackedTensor"):
+        torch.optim.Adam([weight], **options).step()
+
+
+@each_mode
 def test_a_plain_layer_refuses_packed_data_and_still_runs(mode):
     layer, x = nn.Linear(8, 4), torch.randn(2, 8)
     expected = layer(x)
@@ -192,6 +208,33 @@ def test_a_tangent_passes_through_a_layer(device, mode, rule):
             duals = forward_ad.make_dual(x, tangent), forward_ad.make_dual(bias, bias_tangent)
             found = forward_ad.unpack_dual(F.linear(duals[0], w, duals[1])).tangent
         torch.testing.assert_close(found, expected + bias_tangent)
+
+
+def test_the_other_transforms_pass_through_a_layer(device):
+    w, x = packed_weight(24, 128, device, "int8").float(), torch.randn(3, 128, device=device)
+    layer, values = r8.Linear(w), w.dequantize()
+    torch.testing.assert_close(torch.func.vmap(layer)(x), layer(x))
+    torch.testing.assert_close(torch.func.grad(lambda x: layer(x).sum())(x[0]), values.sum(0))
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        torch.testing.assert_close(jacobian(layer)(x[0]), values)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@torch.no_grad()
+def test_a_model_gives_the_right_tangent_or_none(fuse):
+    model = r8.quantize_model(
+        tiny_model(attn_implementation="eager"), "int8-weight-only", fuse=fuse
+    )
+    x, tangent = torch.randn(2, 1, 5, 64)
+
+    def tangent_of(model):
+        with forward_ad.dual_level():
+            result = model(inputs_embeds=forward_ad.make_dual(x, tangent))
+            return forward_ad.unpack_dual(result.logits).tangent
+
+    expected = tangent_of(r8.dequantize_model(copy.deepcopy(model)))
+    with contextlib.suppress(NotImplementedError) if fuse else contextlib.nullcontext():
+        assert relative_error(tangent_of(model), expected) < 1e-5
 
 
 def test_experts_refuse_a_tangent():

@@ -75,13 +75,16 @@ def _lend(q: PackedTensor) -> LentValues:
 
 def _run(func: Callable, args: Sequence, kwargs: dict) -> Any:
     lent = [each for each in tree_leaves((args, kwargs)) if isinstance(each, LentValues)]
+    # Some in-place functions, such as the fused optimizers, do not count their writes.
+    name = getattr(func, "__name__", "")
+    targets = tree_leaves(args[:1]) if name.endswith("_") and not name.endswith("__") else []
     with without_subclass_overrides():
         before = [(count_writes(each), _place(each)) for each in lent]
         result = func(*args, **kwargs)
         for each, (writes, place) in zip(lent, before, strict=True):
             if _place(each) != place:
                 raise ViewOrWriteError(f"{func.__name__} would reshape")
-            if count_writes(each) != writes:
+            if count_writes(each) != writes or any(each is target for target in targets):
                 _write_back(each, func)
         owners = {each.untyped_storage(): each.owner for each in lent}
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from riffle8.compat.callers import is_in_forward, is_in_tracer, is_merging_adapter
 from riffle8.compat.torch_internals import (
-    before_data_exchange,
+    before_taking_memory,
     can_exchange_data,
     schema_of,
     tree_map_only,
@@ -280,13 +280,21 @@ def _set_data(q: PackedTensor, value: Tensor) -> None:
         raise ViewOrWriteError("assigning plain .data would replace")
 
 
-@before_data_exchange
 def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
     if isinstance(source, PackedTensor) and not isinstance(target, PackedTensor):
         raise TypeError(
-            "a plain tensor's .data cannot become a PackedTensor; replace the whole parameter "
+            "a plain tensor cannot take a PackedTensor's memory; replace the whole parameter "
             "with nn.Parameter(packed, requires_grad=False), or assign packed.dequantize()"
         )
+
+
+before_taking_memory(_refuse_as_plain_data)
+
+
+@_operator(aten.set_.source_Tensor)
+def _set(target: Tensor, source: Tensor) -> Any:
+    _refuse_as_plain_data(target, source)
+    return NotImplemented
 
 
 @_function(can_exchange_data)
@@ -322,7 +330,7 @@ def _map_in_place(target: Tensor, *operands: Any) -> Tensor:
     if isinstance(target, PackedTensor):
         raise ViewOrWriteError("applying a function in place would write to")
     *tensors, function = operands
-    method = Tensor.map_ if len(tensors) == 1 else Tensor.map2_
+    method: Any = Tensor.map_ if len(tensors) == 1 else Tensor.map2_
     return method(target, *map(_values, tensors), function)
 
 

@@ -109,3 +109,21 @@ def test_a_loaded_adapter_is_noticed():
     assert not transformers_internals.has_loaded_adapter(model)
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
     assert transformers_internals.has_loaded_adapter(model)
+
+
+def test_transforms_are_noticed():
+    def note(x):
+        seen.append((torch_internals.is_transformed(), torch_internals.is_forward_mode()))
+        return x.sum()
+
+    seen, x = [], torch.ones(1)
+    for run in (note, torch.func.vmap(note), torch.func.grad(note), torch.func.jacfwd(note)):
+        run(x)
+    assert seen == [(False, False), (True, False), (True, False), (True, True)]
+
+
+def test_a_write_through_a_view_is_counted():
+    x = torch.ones(2)
+    before = torch_internals.count_writes(x)
+    x[0].zero_()
+    assert torch_internals.count_writes(x) > before

@@ -1,5 +1,6 @@
 """What riffle8 needs of torch, and torch has no public name for."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,21 +40,31 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Whether tensors may carry tangents, or be wrapped by `torch.func.vmap` or `grad`."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 _aten = torch.library.Library("aten", "IMPL")
 
 
-def before_data_exchange(check: Callable[[Tensor, Tensor], None]) -> None:
-    """Have `a.data = b` call `check(a, b)`, where either has a `__torch_dispatch__`.
+def before_taking_memory(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Have `a.data = b` and `a.set_(b, offset, size)` call `check(a, b)` first.
 
-    No override of b's class sees that assignment. Plain tensors never reach this dispatch key.
+    No override of b's class sees either. Only tensors with a `__torch_dispatch__` reach this
+    dispatch key, so plain ones are not slowed.
     """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
 
-    def checked(target: Tensor, source: Tensor) -> bool:
+    def checked(operator: Any, target: Tensor, source: Tensor, *rest: Any) -> Any:
         check(target, source)
-        return operator.decompose(target, source)
+        return operator.decompose(target, source, *rest)
 
-    _aten.impl(operator, checked, "PythonTLSSnapshot")
+    aten = torch.ops.aten
+    for operator in (
+        aten._has_compatible_shallow_copy_type.default,
+        aten.set_.source_Tensor_storage_offset,
+    ):
+        _aten.impl(operator, functools.partial(checked, operator), "PythonTLSSnapshot")
 
 
 def raw_cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:

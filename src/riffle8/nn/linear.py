@@ -98,12 +98,12 @@ def converted_class_of(own_class: type[nn.Module]) -> type[nn.Module]:
     return converted
 
 
-def new_converted_layer(own_class: type[nn.Module]) -> nn.Module:
+def new_converted_layer(own_class: type) -> nn.Module:
     """Pickles name this function, so it keeps its name and module for good."""
     return object.__new__(converted_class_of(own_class))
 
 
-def float_class_of(converted: type[nn.Module]) -> type[nn.Module]:
+def float_class_of(converted: type) -> type:
     """The class that a layer had. A user's subclass of `Linear` stays, and runs a plain weight."""
     if converted is TransposedLinear:
         from transformers.pytorch_utils import Conv1D

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from riffle8.blocks import Block
-from riffle8.compat.torch_internals import is_forward_mode
+from riffle8.compat.torch_internals import is_forward_mode, is_transformed, tree_leaves
 from riffle8.ops.choice import first_backend
 from riffle8.tracing import is_traced
 
@@ -60,7 +61,7 @@ class Gradient(NamedTuple):
     of: tuple[str, ...]  # the arguments that take one
     remember: Callable[..., None]  # (ctx, *arguments)
     compute: Callable[..., Sequence[Tensor | None]]  # (ctx, grad, whether each is wanted)
-    # (*arguments): the same result from torch's own operators, which give it a tangent
+    # (*arguments): the same result from torch's own operators, which every transform can derive
     unrounded: Callable[..., Tensor] | None = None
 
 
@@ -105,23 +106,25 @@ def define_operator(
         pairs = zip(carriers, arguments, strict=True)
         return operator(*[part for each, value in pairs for part in each.flatten(value)])
 
-    def with_tangent(gradient: Gradient, arguments: Sequence[Any]) -> Tensor:
-        """A `torch.library` operator drops tangents without a word."""
-        if gradient.unrounded is None:
+    def under_transform(arguments: Sequence[Any]) -> Any:
+        """A `torch.library` operator drops tangents without a word, and `func.grad` refuses it."""
+        if gradient is not None and gradient.unrounded is not None:
+            unrounded = gradient.unrounded(*arguments)
+            result = dispatch([a.detach() if isinstance(a, Tensor) else a for a in arguments])
+            return result + (unrounded - unrounded.detach())
+        if is_forward_mode() and (gradient is not None or _has_tangent(arguments)):
             raise NotImplementedError(
                 f"{name} has no forward-mode derivative; use backward, or r8.dequantize_model"
             )
-        unrounded = gradient.unrounded(*arguments)
-        result = dispatch([a.detach() if isinstance(a, Tensor) else a for a in arguments])
-        return result + (unrounded - unrounded.detach())
+        return dispatch(arguments)
 
     @functools.wraps(run)
     def call(*arguments: Any) -> Any:
+        if is_transformed():
+            return under_transform(arguments)
         if is_traced(arguments[0]) or (
             differentiable and needs_gradient(*[arguments[index] for index in differentiable])
         ):
-            if gradient is not None and is_forward_mode():
-                return with_tangent(gradient, arguments)
             return dispatch(arguments)
         return run(*arguments)  # type: ignore[call-arg]
 
@@ -129,10 +132,15 @@ def define_operator(
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    """Whether derivatives must pass, backward or forward. A tangent ignores `no_grad`."""
+    """Whether derivatives must pass, backward or forward. Transforms ignore `no_grad`."""
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return True
-    return is_forward_mode()
+    return is_transformed()
+
+
+def _has_tangent(arguments: Sequence[Any]) -> bool:
+    tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
+    return any(unpack_dual(each).tangent is not None for each in tensors)
 
 
 class _Carrier(NamedTuple):

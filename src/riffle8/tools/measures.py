@@ -68,7 +68,7 @@ class Embeddings(Measure):
         for ours, theirs, _ in outputs:
             pair = torch.stack((ours, theirs)).cpu().double()
             means.append(F.normalize(pair.mean(1), dim=-1))
-            of_tokens.append(F.cosine_similarity(*pair, dim=-1))
+            of_tokens.append(F.cosine_similarity(pair[0], pair[1], dim=-1))
         ours, theirs = torch.stack(means, 1)
         of_texts = (ours * theirs).sum(-1)
         figures = {
