@@ -116,7 +116,7 @@ def grouped_product(x: Tensor, weight: Stack, offsets: Tensor) -> Tensor:
 
 def _product_of_codes(
     codes: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     target: Target,
     weight: Stack,
     offsets: Tensor,
