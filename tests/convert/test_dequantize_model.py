@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import riffle8 as r8
+from riffle8.models.fusion import is_fused
 from tests.support import every_model, relative_error, tiny_model
 from tests.support.checkpoint_files import TOKENS, assert_same_model, logits, packed_layers
 
@@ -20,7 +21,7 @@ def with_values_of(model, family):
     return other
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "falcon", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "falcon", "qwen3_moe", "gpt_oss"])
 def test_the_model_is_plain_again_with_the_8_bit_values(tmp_path, device, family):
     model = every_model.build(family).to(device)
     classes = {name: type(each) for name, each in model.named_modules()}
@@ -29,7 +30,8 @@ def test_the_model_is_plain_again_with_the_8_bit_values(tmp_path, device, family
     linears = list(packed_layers(model))
 
     assert r8.dequantize_model(model) is model
-    assert all(type(model.get_submodule(name)) is classes[name] for name in linears)
+    assert {name: type(each) for name, each in model.named_modules()} == classes
+    assert not is_fused(model)
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
     torch.testing.assert_close(dict(model.state_dict()), values, atol=0, rtol=0)
     assert relative_error(logits(model), expected) < 1e-5

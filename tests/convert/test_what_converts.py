@@ -136,6 +136,14 @@ def test_loading_and_converting_name_what_stays_float_too(tmp_path, riffle8):
         r8.load(tmp_path / "float", skip=["*"])
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "mamba", "dbrx", "ergo"])
+def test_skipping_everything_is_no_cause_for_a_warning(family):
+    model = every_model.build(family)
+    with warnings.catch_warnings(action="error"):
+        r8.quantize_model(model, skip=["*"])
+    assert "0.0% of" in r8.explain(model)
+
+
 def test_explain_gives_the_share_in_8_bits_and_the_largest_weights_left():
     model = tiny_model()
     total, layer = model.num_parameters(), 64 * (64 + 32 + 32 + 64) + 2 * 64 * 128

@@ -224,7 +224,7 @@ def test_a_softmax_router_is_fused(device, family, changes, is_fused):
             parameter.data += torch.randn_like(parameter) * 0.3
     r8.quantize_model(plain, "int8-weight-only", fuse=False)
     fused = r8.quantize_model(copy.deepcopy(plain))
-    assert ("router: softmax" in r8.explain(fused)) == is_fused
+    assert ("the router's softmax" in r8.explain(fused)) == is_fused
     with mock.patch.object(expert_ops, "plan_route", wraps=expert_ops.plan_route) as planned:
         assert relative_error(logits(fused), logits(plain)) < 1e-5
     assert planned.call_count == 2 * is_fused

@@ -11,8 +11,9 @@ import riffle8 as r8
 from riffle8.checkpoints.convert import convert
 from riffle8.convert.scheme import SCHEMES
 from riffle8.nn import experts as plain_experts
-from tests.support import assert_as_transformers, relative_error
+from tests.support import relative_error
 from tests.support.checkpoint_files import TOKENS, assert_same_model, logits
+from tests.support.fused_pairs import assert_same_text, pair_of
 from tests.support.moe_models import moe_model
 from tests.support.several_ranks import on_ranks
 
@@ -60,7 +61,7 @@ def test_rounded_inputs_and_generation(device, family):
     original = float_model(family).to(device)
     model = r8.quantize_model(copy.deepcopy(original), "int8", skip=["*.self_attn"])
     assert 0 < relative_error(logits(model), logits(original)) < 0.1
-    assert_as_transformers(with_the_same_values(original, EXACT_INPUTS), TOKENS.to(device))
+    assert_same_text(*pair_of(original, device=device), input_ids=TOKENS.to(device))
 
 
 def test_a_choice_outside_the_experts_adds_no_bias():

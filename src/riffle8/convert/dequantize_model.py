@@ -11,6 +11,7 @@ from riffle8.convert.linear_layers import is_conv1d
 from riffle8.convert.save_guard import remove_save_guards
 from riffle8.convert.small_changes import note_dequantized
 from riffle8.host_memory import release_freed_memory
+from riffle8.models.fusion import unfuse_model
 from riffle8.models.sharded_layers import is_sharded
 from riffle8.nn.experts import Experts
 from riffle8.nn.linear import Linear, float_class_of
@@ -28,6 +29,7 @@ def dequantize_model(model: ModelT) -> ModelT:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if is_sharded(model):
         raise ValueError("the model holds only one rank's share; dequantize it before parallelize")
+    unfuse_model(model)
     trains = _is_trainable(model)
     for slots in _packed_slots(model):
         module, name = slots[0]
