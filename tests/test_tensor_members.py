@@ -237,6 +237,15 @@ def test_a_model_gives_the_right_tangent_or_none(fuse):
         assert relative_error(tangent_of(model), expected) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("scheme", ["fp8", "int8-weight-only"])
+def test_a_jit_trace_records_the_products(scheme):
+    model = r8.quantize_model(nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 8)), scheme)
+    with torch.no_grad():
+        traced, x = torch.jit.trace(model, torch.randn(2, 64)), torch.randn(5, 64)
+        assert torch.equal(traced(x), model(x))
+
+
 def test_experts_refuse_a_tangent():
     experts = r8.Experts(r8.quantize(torch.randn(2, 8, 4)), r8.quantize(torch.randn(2, 4, 4)))
     x, choices = torch.randn(3, 4), torch.zeros(3, 1, dtype=torch.int64)

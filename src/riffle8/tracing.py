@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 import torch
 
-from riffle8.compat.torch_internals import count_dispatch_modes
+from riffle8.compat.torch_internals import count_dispatch_modes, is_jit_tracing
 
 _REAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -37,4 +37,5 @@ def is_traced(tensor: torch.Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(tensor) not in _REAL_TYPES
         or count_dispatch_modes() > 0
+        or is_jit_tracing()
     )
