@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import stat
 from unittest import mock
 
@@ -127,6 +128,40 @@ def test_the_source_is_never_replaced(tmp_path, source, monkeypatch):
     assert contents(source) == before
 
 
+def test_the_source_is_known_after_it_or_the_working_folder_moves(tmp_path, source, monkeypatch):
+    before = contents(source)
+    monkeypatch.chdir(tmp_path)
+    theirs = r8.quantize_model(transformers.AutoModelForCausalLM.from_pretrained("source"), "fp8")
+    models = r8.load("source"), theirs
+    monkeypatch.chdir(tmp_path.parent)
+    r8.save(theirs, tmp_path / "out")
+    assert contents(tmp_path / "out").keys() == before.keys()
+    copy, moved = shutil.copytree(source, tmp_path / "copy"), source.rename(tmp_path / "moved")
+    for model in models:
+        with pytest.raises(ValueError, match="the source itself"):
+            r8.save(model, moved, overwrite=True)
+    assert contents(moved) == before
+    with pytest.warns(UserWarning, match="other files .* are not written"):
+        r8.save(theirs, copy, overwrite=True)
+
+
+def test_a_source_in_a_subfolder_is_not_replaced(tmp_path, source):
+    before = contents(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, subfolder="source")
+    with pytest.raises(ValueError, match="may be the source itself"):
+        r8.save(r8.quantize_model(model), source, overwrite=True)
+    assert contents(source) == before
+
+
+def test_a_checkpoint_with_a_damaged_index_is_refused_before_the_work(tmp_path):
+    model, steps = small_model(), []
+    r8.save(model, tmp_path, shard_bytes=60_000)
+    write(tmp_path, {"model.safetensors.index.json": "{"})
+    with pytest.raises(FileExistsError, match="which files are its own"):
+        r8.save(model, tmp_path, overwrite=True, progress=lambda *step: steps.append(step))
+    assert not steps
+
+
 def test_a_source_that_borrows_only_its_configuration_is_not_replaced(tmp_path, source):
     tuned = shutil.copytree(source, tmp_path / "tuned")
     (tuned / "config.json").unlink()
@@ -226,3 +261,25 @@ def test_an_interrupt_at_any_file_operation_leaves_the_old_folder_or_the_new(
     assert [index for index, each in enumerate(outcomes) if each not in (before, after)] == []
     assert len(outcomes) > 40
     assert (outcomes[0], outcomes[-1]) == (before, after)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+def test_a_signal_waits_until_the_files_have_changed_places(tmp_path, monkeypatch, number):
+    model, rename, seen = small_model(), os.rename, []
+    r8.save(small_model("int8"), tmp_path / "out", shard_bytes=60_000)
+
+    def signalled(origin, destination):
+        rename(origin, destination)
+        if ".replaced-" in str(destination):
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(os, "rename", signalled)
+    # What the handler sees is what a process that ended there would leave.
+    previous = signal.signal(number, lambda *_: seen.append(contents(tmp_path)))
+    try:
+        r8.save(model, tmp_path / "out", overwrite=True)
+    finally:
+        signal.signal(number, previous)
+    assert seen
+    assert all(each == contents(tmp_path) for each in seen)
+    assert_same_model(r8.load(tmp_path / "out", fuse=False), model)

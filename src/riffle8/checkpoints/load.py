@@ -13,7 +13,6 @@ from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.files import Progress, find_folder
 from riffle8.checkpoints.fill import Filler
 from riffle8.checkpoints.matching import Match, check_none_is_needed, match_tensors
-from riffle8.checkpoints.origin import remember_origin
 from riffle8.checkpoints.skeleton import read_skeleton
 from riffle8.compat.transformers_internals import (
     BUILDING,
@@ -22,6 +21,7 @@ from riffle8.compat.transformers_internals import (
     source_conversions,
 )
 from riffle8.convert.linear_weights import skipped_modules, untie_heads
+from riffle8.convert.origin import remember_origin
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.convert.scheme import Scheme, resolve_scheme
 from riffle8.hardware import default_device
@@ -79,13 +79,13 @@ def load(
     filler = Filler(model, match, resolved, skipped_modules(model, skip), target, sharding)
     filler.fill(progress or (lambda done, total: None))
     untie_heads(model)
+    remember_origin(model)
     if sharding is not None:
         sharding.connect(model)
     if fuse:
         with BUILDING:  # it runs the model's code, which may rely on the default dtype
             fuse_model(model)
     guard_save_pretrained(model)
-    remember_origin(model, str(name_or_path))
     return model
 
 

@@ -16,11 +16,11 @@ from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.expert_writing import write_experts, write_float_matrices
 from riffle8.checkpoints.files import GENERATION_CONFIG, Progress, folder_if_here
 from riffle8.checkpoints.names import as_on_disk
-from riffle8.checkpoints.origin import origin_of
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
 from riffle8.checkpoints.staging import staged_folder
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.convert.expert_weights import is_llama4, stack_forms
+from riffle8.convert.origin import origin_of, was_loaded_from
 from riffle8.formats import dtype_name
 from riffle8.models.sharded_layers import is_sharded
 from riffle8.nn.experts import Experts
@@ -53,7 +53,8 @@ def save(
         raise ValueError(f"shard_bytes must be a positive integer, got {shard_bytes!r}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
-    source = folder_if_here(origin_of(model))
+    target = Path(path).expanduser()
+    source = target if was_loaded_from(model, target) else folder_if_here(origin_of(model))
     with staged_folder(path, overwrite=overwrite, source=source) as folder:
         _write_companions(model, tokenizer, folder)
         writer = CheckpointWriter(folder, shard_bytes)

@@ -26,6 +26,8 @@ from riffle8.checkpoints.files import (
     read_json,
     weight_files,
 )
+from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.checkpoints.signals import signals_deferred
 
 _SETTINGS = (CONFIG, INDEX, GENERATION_CONFIG, MODELOPT_CONFIG)
 _PROCESSOR_FILES = tuple(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))
@@ -55,6 +57,17 @@ def check_target(
                 f"{path} holds files but no checkpoint (a model's {CONFIG} and safetensors), so "
                 "it is not replaced"
             )
+        if source is not None and _may_be_subfolder_source(target, source):
+            raise ValueError(
+                f"{path} is a float checkpoint inside {source}, and may be the source itself; "
+                "name another folder"
+            )
+        try:
+            weight_files(target)
+        except CheckpointError as error:
+            raise FileExistsError(
+                f"{path} is not replaced, since nothing says which files are its own: {error}"
+            ) from error
     return target
 
 
@@ -73,7 +86,9 @@ def staged_folder(
                 os.fsync(written.fileno())
         check_target(path, overwrite=overwrite, source=source)  # it may have changed meanwhile
         if target.exists():
-            _replace(target, stage)
+            with signals_deferred():  # SIGTERM would by default end the process between two moves
+                _replace(target, stage)
+                _remove(stage)
         else:
             stage.rename(target)
     finally:
@@ -91,6 +106,12 @@ def _identities(folder: Path) -> set[tuple[int, int]]:
     with contextlib.suppress(CheckpointError):  # a damaged index leads to no further file
         paths.update(folder / each for each in weight_files(folder))
     return {(each.st_dev, each.st_ino) for each in map(Path.stat, filter(Path.exists, paths))}
+
+
+def _may_be_subfolder_source(target: Path, source: Path) -> bool:
+    """A model from `from_pretrained(source, subfolder=...)` names only `source`."""
+    is_float = read_json(target / CONFIG).keys().isdisjoint(CONFIG_KEYS)
+    return is_float and target.is_relative_to(source.resolve())
 
 
 def _holds_checkpoint(folder: Path) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from riffle8.convert.calibration import Calibration, calibrate
 from riffle8.convert.expert_weights import find_experts, quantize_experts, stack_forms
 from riffle8.convert.linear_weights import WeightGroup, find_weights, skipped_modules, untie_heads
+from riffle8.convert.origin import remember_origin
 from riffle8.convert.save_guard import guard_save_pretrained
 from riffle8.convert.scheme import Scheme, resolve_scheme
 from riffle8.convert.small_changes import (
@@ -76,6 +77,7 @@ def quantize_model(
         quantize_experts(module, scheme)
     if scheme.head:
         untie_heads(model)
+    remember_origin(model)
     if fuse:
         fuse_model(model)
     guard_save_pretrained(model)
