@@ -121,6 +121,13 @@ def test_a_configuration_that_the_files_cannot_mean(tmp_path, family, change, me
     assert torch.get_default_dtype() == torch.float32
 
 
+def test_a_class_of_another_family_than_the_model_type_is_named(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="granite", logits_scaling=8.0)
+    with pytest.warns(UserWarning, match="names a LlamaForCausalLM.* model_type 'granite'"):
+        r8.load(tmp_path)
+
+
 def test_bad_generation_settings_name_their_file(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": -1}')

@@ -90,7 +90,7 @@ def test_a_model_goes_to_8_bits_and_to_disk_and_back(tmp_path, model_type):
         streamed = r8.load(converted, device="cpu", fuse=False)
     notes = "\n".join(str(each.message) for each in caught)
     excused = excuses_of(model_type, notes)
-    assert "has no place" not in notes
+    assert not re.search("has no place|would go by its model_type", notes)
     assert bool(MUCH_STAYS.search(notes)) == ("most weights" in excused)
 
     assert_same_tensors(again, model)

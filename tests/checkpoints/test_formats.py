@@ -176,6 +176,12 @@ QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}
             {"store": named("weight_scale", exponents)},
             r8.InputRule(),
         ),
+        (
+            ct({"group_size": 32}, {"group_size": 32, "dynamic": True}, format="mxfp8-quantized"),
+            (1, 32),
+            {"store": named("weight_scale", exponents)},
+            r8.InputRule(),
+        ),
         (NATIVE, (0, 0), {"family": "qwen2", "tie_word_embeddings": True}, r8.InputRule()),
         (NATIVE, (0, 0), {"family": "qwen3_moe"}, r8.InputRule()),
         (
@@ -235,6 +241,17 @@ def test_a_layer_that_transformers_splits_keeps_its_codes(tmp_path, config, bloc
         whole = torch.cat([each.dequantize() for each in weights])
         assert torch.equal(whole, values["encoder.layers.1.attn.Wqkv"])
         assert weights[1].block[0] == (16 if block == (16, 16) else 1)
+
+
+@pytest.mark.core
+def test_mxfp8_runs_on_a_block_kernel(tmp_path, device):
+    config, store = {"quant_method": "mxfp8"}, named("weight_scale_inv", exponents)
+    values = export(tmp_path, config, (1, 32), store=store)[Q]
+    layer = r8.load(tmp_path, device=device, dtype=torch.float32).get_submodule(Q)
+    x = torch.randn(5, 64, device=device)
+    rounded = r8.quantize(x, "fp8", (1, 32)).dequantize()
+    assert relative_error(layer(x).cpu(), rounded.cpu() @ values.T) < 1e-3
+    assert "runs reference" not in r8.explain(x, layer.weight)
 
 
 def test_int8_codes_that_compressed_tensors_packed_into_words(tmp_path):

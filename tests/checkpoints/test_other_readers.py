@@ -10,12 +10,13 @@ from safetensors.torch import load_file
 
 import riffle8 as r8
 from riffle8.checkpoints.convert import convert
-from riffle8.checkpoints.merged_layers import servers_accept_skips
 from riffle8.convert.scheme import SCHEMES
-from tests.support import relative_error, tiny_model
+from tests.support import every_model, relative_error, tiny_model
 from tests.support.checkpoint_files import (
     FIXTURES,
+    TOKENS,
     assert_same_model,
+    edit_config,
     edit_tensors,
     logits,
     read_config,
@@ -107,6 +108,26 @@ def test_16_bit_experts_are_listed_and_read(tmp_path, family):
         assert relative_error(logits(read_by_transformers(folder)), logits(model)) < 0.015
 
 
+def test_a_reader_that_leaves_out_the_head_finds_the_float_layers(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    original = transformers.BertForPreTraining(every_model.build("encoder:bert").config).eval()
+    original.save_pretrained(tmp_path / "float")
+    # As BERT is published: the class that it names has no pooler, so that stays in floats.
+    edit_config(tmp_path / "float", architectures=["BertForMaskedLM"])
+    notes_of(convert, str(tmp_path / "float"), tmp_path / "out", skip=["*.0.output.dense"])
+    theirs, report = transformers.AutoModel.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    assert 0 < relative_error(theirs(TOKENS).pooler_output, original.bert(TOKENS)[1]) < 0.015
+
+
+def test_a_reader_that_adds_a_tied_head_finds_the_float_layers(tmp_path):
+    model = tiny_model(tie_word_embeddings=True)
+    r8.save(r8.quantize_model(model.model, "fp8", skip=["*.0.mlp.down_proj"]), tmp_path)
+    assert relative_error(logits(read_by_transformers(tmp_path)), logits(model)) < 0.015
+
+
 def test_a_vision_tower_keeps_its_sources_names(tmp_path):
     source, released = tmp_path / "float", FIXTURES.parent / "released_checkpoints" / "gemma3"
     config = transformers.AutoConfig.from_pretrained(released)
@@ -149,7 +170,6 @@ def test_what_a_server_refuses_is_warned_of(tmp_path, family, scheme, skip, mess
         resolved = SCHEMES[scheme]
         notes.append(notes_of(convert, str(source), tmp_path / "converted", resolved, skip=skip))
     assert all(re.search(message, each) if message else not each for each in notes)
-    assert servers_accept_skips(model, skip) == ("as one" not in notes[0])
 
 
 def test_an_8_bit_head_is_a_target_by_name(tmp_path):

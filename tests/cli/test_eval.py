@@ -6,7 +6,6 @@ import torch.nn.functional as F
 import transformers
 
 import riffle8 as r8
-from riffle8.checkpoints.merged_layers import servers_accept_skips
 from tests.support import every_model, tiny_model
 from tests.support.checkpoint_files import write_tokenizer
 from tests.support.command_line import run, run_json
@@ -128,8 +127,10 @@ def test_the_suggested_skips_help_and_the_servers_accept_them(tmp_path, text, sk
     options = run(*arguments, *skip)[1].split("16 bits: ")[1].split()
     assert options[1::2] == report["suggested_skips"]
     assert options[1::2][: len(worst)] == worst
-    assert not servers_accept_skips(model, worst)
-    assert servers_accept_skips(model, options[1::2])
+    as_named = [word for name in worst for word in ("--skip", name)]
+    assert "as one" in run("convert", tmp_path / "model", tmp_path / "a", *as_named)[2]
+    status, _, notes = run("convert", tmp_path / "model", tmp_path / "b", *options)
+    assert (status, "vLLM" in notes) == (0, False)
     better = run_json(*arguments, *options)
     assert 0 < better["kl_divergence"] < report["kl_divergence"] * 0.7
 

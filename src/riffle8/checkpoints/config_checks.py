@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,13 @@ def check_fields(fields: dict[str, Any], file: Path) -> None:
 
 def check_built(model: Any, file: Path) -> None:
     """What shows only in the model that the configuration gives."""
+    config, own = model.config, type(model).config_class
+    if own is not None and not isinstance(config, own):
+        warnings.warn(
+            f"{file} names a {type(model).__name__}, which is built, but transformers would go by "
+            f"its model_type {config.model_type!r}; the two may give other results",
+            stacklevel=4,
+        )
     for name, buffer in model.named_buffers():
         if name.endswith("inv_freq") and not buffer.is_meta and not buffer.isfinite().all():
             raise CheckpointError(f"the rotary parameters in {file} make {name} infinite or NaN")

@@ -2,11 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-
-from torch import nn
-
-from riffle8.convert.linear_weights import skipped_modules
+from collections.abc import Hashable, Mapping
 
 _SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -20,13 +16,6 @@ _SIBLINGS = (
     ("in_proj_b", "in_proj_a"),
 )
 EXPERT_LAYER = re.compile(r"(?P<experts>.*\.experts)\.\d+\..*")
-
-
-def servers_accept_skips(model: nn.Module, skip: Iterable[str]) -> bool:
-    """Whether vLLM and SGLang read `model` once it is saved with these globs left in 16 bits."""
-    skipped = skipped_modules(model, skip)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
-    return not differing_layers({name: each in skipped for name, each in layers.items()})
 
 
 def differing_layers(schemes: Mapping[str, Hashable]) -> list[str]:

@@ -115,9 +115,10 @@ class CheckpointWriter:
             if modules.get(name) in heads
             for each in (name, self._disk_names[name])
         ]
-        quantization = self._quantization_config(
-            _ignore_entries(floats, set(scheme_of)), set(named)
-        )
+        embeddings = {name for name, each in modules.items() if isinstance(each, nn.Embedding)}
+        aliases = _in_other_classes(model, floats - embeddings)
+        ignore = _ignore_entries(floats, aliases, set(scheme_of))
+        quantization = self._quantization_config(ignore, set(named))
         for message, names in self._notes.items():
             if names:
                 warnings.warn(message.format(first_names(names)), stacklevel=3)
@@ -162,16 +163,25 @@ class CheckpointWriter:
         }
 
 
-def _ignore_entries(floats: set[str], quantized: set[str]) -> list[str]:
+def _ignore_entries(floats: set[str], aliases: set[str], quantized: set[str]) -> list[str]:
     """One pattern stands for all the experts of a layer, by whatever names a reader asks."""
     partly_8_bit = {each[1] for each in map(_IN_EXPERTS.fullmatch, quantized) if each}
 
     def entry(name: str) -> str:
-        experts = _IN_EXPERTS.fullmatch(name)
-        is_whole = experts is not None and experts[1] not in partly_8_bit
-        return rf"re:{re.escape(experts[1])}($|\.)" if experts and is_whole else name
+        if (experts := _IN_EXPERTS.fullmatch(name)) and experts[1] not in partly_8_bit:
+            return rf"re:{re.escape(experts[1])}($|\.)"
+        # An alias is anchored, since it may also be the end of another layer's name.
+        return name if name in floats else f"re:{re.escape(name)}$"
 
-    return sorted(set(map(entry, floats)))
+    return sorted(set(map(entry, floats | (aliases - quantized))))
+
+
+def _in_other_classes(model: Any, names: set[str]) -> set[str]:
+    """What the modules are called where a reader takes the model without its head, or with one."""
+    prefix = f"{model.base_model_prefix}."
+    if model.base_model is model and model.base_model_prefix:
+        return {"lm_head", *(prefix + name for name in names)}  # a tied head needs no tensor
+    return {name.removeprefix(prefix) for name in names}
 
 
 def written_scheme(stored: Storage) -> Scheme:
