@@ -73,6 +73,12 @@ def test_an_adapter_or_other_weights_in_the_folder_are_named(tmp_path):
         (tmp_path / file).unlink()
 
 
+def test_an_adapter_alone_is_named_as_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(r8.CheckpointError, match="for an adapter, load its base model"):
+        r8.load(tmp_path)
+
+
 def test_prediction_layers_are_passed_over_and_converted(tmp_path):
     source, model = tmp_path / "source", moe_model("deepseek_v3", num_hidden_layers=5)
     r8.save(r8.quantize_model(model, "fp8"), source)

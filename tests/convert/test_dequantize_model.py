@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import riffle8 as r8
+from riffle8.checkpoints.convert import convert
 from riffle8.models.fusion import is_fused
 from tests.support import every_model, relative_error, tiny_model
 from tests.support.checkpoint_files import TOKENS, assert_same_model, logits, packed_layers
@@ -109,6 +110,32 @@ def test_a_merged_adapter_survives_the_way_to_an_8_bit_checkpoint(tmp_path, fami
     assert before - loss(nearest) < gain / 2
     assert before - loss(served) == pytest.approx(gain, rel=0.2)
     assert_same_model(served, twin)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_merge_into_weights_that_loading_widened_survives_too(tmp_path):
+    scheme = "fp8-weight-only"
+    r8.save(r8.quantize_model(tiny_model(), scheme), tmp_path)
+    base = r8.load(tmp_path, device="cpu", skip=["*"])
+    before, merged = loss(base), slightly_trained(base).merge_and_unload()
+    gain = before - loss(merged)
+    assert before - loss(r8.quantize_model(merged, scheme)) == pytest.approx(gain, rel=0.2)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_merge_that_goes_through_a_float_checkpoint_is_warned_of(tmp_path):
+    floats, message = tmp_path / "float", "undoes a small change, such as a merged adapter"
+    model = slightly_trained(r8.quantize_model(tiny_model(), "fp8"))
+    r8.dequantize_model(model).merge_and_unload().save_pretrained(floats)
+    with pytest.warns(UserWarning, match=message):
+        r8.load(floats)
+    with pytest.warns(UserWarning, match=message):
+        convert(str(floats), tmp_path / "out")
+    for again in (AutoModelForCausalLM.from_pretrained(floats), r8.load(floats, skip=["*"])):
+        r8.quantize_model(again, skip=["*"])
+        with pytest.warns(UserWarning, match=message):
+            r8.quantize_model(again)
+    assert "dequantized" not in (tmp_path / "out" / "config.json").read_text()
 
 
 @pytest.mark.parametrize(("size", "is_lost"), [(1e-5, True), (0.1, False), (0.0, False)])

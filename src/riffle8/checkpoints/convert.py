@@ -39,6 +39,7 @@ from riffle8.convert.expert_weights import find_experts, is_llama4, pack_stack, 
 from riffle8.convert.linear_layers import is_conv1d
 from riffle8.convert.linear_weights import find_weights, skipped_modules
 from riffle8.convert.scheme import SCHEMES, Scheme
+from riffle8.convert.small_changes import warn_of_unknown_changes
 from riffle8.functional import quantize
 from riffle8.tensor import PackedTensor
 
@@ -121,6 +122,7 @@ class _Plan:
             stacks = (*match.code_stacks, *match.widened)
             experts = sorted({name.rpartition(".")[0] for name in stacks})
         else:
+            warn_of_unknown_changes(model)
             skipped = skipped_modules(model, skip)
             steps += self._linear_steps(skipped)
             experts = list(find_experts(model, skipped))

@@ -56,7 +56,9 @@ def find_folder(name_or_path: str | os.PathLike[str], *, weights: bool = True) -
     path = Path(name_or_path).expanduser()
     if path.is_dir():
         if not (path / CONFIG).is_file():
-            raise CheckpointError(f"{path} holds no {CONFIG}")
+            hint = "; for an adapter, load its base model and then peft.PeftModel.from_pretrained"
+            is_adapter = (path / ADAPTER_CONFIG).is_file()
+            raise CheckpointError(f"{path} holds no {CONFIG}{hint if is_adapter else ''}")
         return path
     if path.exists():
         raise CheckpointError(f"{path} is a file; pass the folder that holds it and {CONFIG}")

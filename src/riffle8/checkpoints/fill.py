@@ -21,6 +21,11 @@ from riffle8.convert.expert_weights import (
 )
 from riffle8.convert.linear_weights import WeightGroup, find_weights
 from riffle8.convert.scheme import Scheme
+from riffle8.convert.small_changes import (
+    mark_dequantized,
+    note_dequantized,
+    warn_of_unknown_changes,
+)
 from riffle8.functional import preshuffle
 from riffle8.ops.cuts import Cut
 from riffle8.parallel.sharding import Sharding
@@ -58,6 +63,8 @@ class Filler:
         else:
             groups = find_weights(model, self._skipped, head=self._scheme.head)
             experts = set(find_experts(model, self._skipped))
+            if groups or experts:
+                warn_of_unknown_changes(model)
         converted = {(layer, "weight") for group in groups for layer in group.layers}
         stacked = sorted(experts | {name.rpartition(".")[0] for name in match.stacks})
         for module in map(model.get_submodule, stacked):
@@ -73,6 +80,7 @@ class Filler:
         for done, step in enumerate(steps, 1):
             step()
             progress(done, len(steps))
+        mark_dequantized(model)
 
     def _cut(self, module: nn.Module, name: str) -> Cut | None:
         return None if self._sharding is None else self._sharding.cuts.get((module, name))
@@ -92,6 +100,7 @@ class Filler:
                 group.install(preshuffle(weight))
             else:
                 group.install_floats(weight.dequantize(weight.dtype))
+                note_dequantized(group.layers[0], "weight")
         elif self._sharding is None or cut is None:
             group.install(self._scheme.pack(group.as_matrix(self._values(group.weight, None))))
         else:
@@ -118,6 +127,8 @@ class Filler:
                     values.dequantize(old.dtype) if isinstance(values, PackedTensor) else values
                 )
                 module.register_parameter(name, nn.Parameter(form.turned(floats).contiguous()))
+                if in_8_bits:
+                    note_dequantized(module, name)
             del values  # before the next stack is read
         if stacks:
             install_experts(module, stacks)

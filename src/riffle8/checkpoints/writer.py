@@ -21,6 +21,7 @@ from riffle8.checkpoints.skeleton import without_quantization
 from riffle8.convert.expert_weights import holds_experts
 from riffle8.convert.kept_layers import output_heads
 from riffle8.convert.scheme import Scheme
+from riffle8.convert.small_changes import DEQUANTIZED
 from riffle8.formats import FORMATS
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import Storage
@@ -124,6 +125,7 @@ class CheckpointWriter:
                 warnings.warn(message.format(first_names(names)), stacklevel=3)
         # Last, so that a folder that was cut short is never taken for a checkpoint.
         fields = without_quantization(config) | {"quantization_config": quantization}
+        fields.pop(DEQUANTIZED, None)
         write_json(self._folder / CONFIG, fields)
 
     def _quantization_config(self, ignore: list[str], heads: set[str]) -> Fields:

@@ -9,7 +9,7 @@ from riffle8.compat.modules import own_parameters
 from riffle8.convert.kept_layers import is_adapted
 from riffle8.convert.linear_layers import is_conv1d
 from riffle8.convert.save_guard import remove_save_guards
-from riffle8.convert.small_changes import note_dequantized
+from riffle8.convert.small_changes import mark_dequantized, note_dequantized
 from riffle8.host_memory import release_freed_memory
 from riffle8.models.fusion import unfuse_model
 from riffle8.models.sharded_layers import is_sharded
@@ -48,6 +48,7 @@ def dequantize_model(model: ModelT) -> ModelT:
         # peft took a converted Conv1D for an nn.Linear, and would merge into its transpose.
         if hasattr(module, "fan_in_fan_out") and any(map(is_conv1d, module.children())):
             vars(module)["fan_in_fan_out"] = True
+    mark_dequantized(model)
     remove_save_guards(model)
     return model
 

@@ -17,6 +17,7 @@ from riffle8.convert.small_changes import (
     forget_dequantized,
     pack_unbiased,
     warn_of_lost_changes,
+    warn_of_unknown_changes,
     would_lose_change,
 )
 from riffle8.formats import FLOAT_DTYPES
@@ -62,6 +63,8 @@ def quantize_model(
         for stack in stack_forms(module):
             _check_weight(name, stack, module.get_parameter(stack))
 
+    if groups or experts:
+        warn_of_unknown_changes(model)
     fragile = {group for group in groups if would_lose_change(group, scheme)}
     expert_changes = {name: changes_of(module) for name, module in experts.items()}
     rules: dict[str, InputRule] = {}

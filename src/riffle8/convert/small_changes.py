@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from riffle8.convert.kept_layers import is_transformers_model
 from riffle8.convert.linear_weights import WeightGroup
 from riffle8.convert.scheme import Scheme
 from riffle8.functional import preshuffle, quantize
 from riffle8.ops.input_rule import InputRule
 from riffle8.tensor import PackedTensor
 
+DEQUANTIZED = "riffle8_dequantized"  # a configuration's field, which outlasts save_pretrained
 _SAMPLES = "dequantized_samples"  # a module's attribute: some values of each parameter, by name
 _SAMPLE_SIZE = 4096
 _LARGEST_SHARE_LOST = 0.25
@@ -38,6 +40,24 @@ class Change:
 
 def note_dequantized(module: nn.Module, name: str) -> None:
     vars(module).setdefault(_SAMPLES, {})[name] = _sample(module.get_parameter(name))
+
+
+def mark_dequantized(model: nn.Module) -> None:
+    """If any of its weights has been noted."""
+    if _has_samples(model) and (config := _config_of(model)) is not None:
+        setattr(config, DEQUANTIZED, True)
+
+
+def warn_of_unknown_changes(model: nn.Module) -> None:
+    """As it converts. Through a file, only the mark comes along, and not the samples."""
+    config = _config_of(model)
+    if config is not None and vars(config).pop(DEQUANTIZED, False) and not _has_samples(model):
+        warnings.warn(
+            "these weights were widened from 8 bits and then saved, so rounding them again undoes "
+            "a small change, such as a merged adapter; call r8.quantize_model on the merged model "
+            "while it is in memory, or merge into the original 16-bit weights",
+            stacklevel=3,
+        )
 
 
 def forget_dequantized(modules: Iterable[nn.Module]) -> None:
@@ -86,6 +106,14 @@ def warn_of_lost_changes(model: nn.Module, changes: Mapping[str, Mapping[str, Ch
             "r8.dequantize_model; make the change in the original 16-bit weights",
             stacklevel=3,
         )
+
+
+def _has_samples(model: nn.Module) -> bool:
+    return any(_SAMPLES in vars(module) for module in model.modules())
+
+
+def _config_of(model: nn.Module) -> object:
+    return getattr(next(filter(is_transformers_model, model.modules()), None), "config", None)
 
 
 def _sample(weight: Tensor) -> Tensor:
