@@ -46,8 +46,8 @@ def check_fields(fields: dict[str, Any], file: Path) -> None:
 
 def check_built(model: Any, file: Path) -> None:
     """What shows only in the model that the configuration gives."""
-    config, own = model.config, type(model).config_class
-    if own is not None and not isinstance(config, own):
+    config, own_type = model.config, getattr(type(model).config_class, "model_type", None)
+    if own_type and all(getattr(each, "model_type", "") != own_type for each in type(config).mro()):
         warnings.warn(
             f"{file} names a {type(model).__name__}, which is built, but transformers would go by "
             f"its model_type {config.model_type!r}; the two may give other results",
