@@ -27,13 +27,16 @@ from tests.support.checkpoint_files import (
     read_config,
     stored_tensors,
 )
+from tests.support.every_model import build
 
 _ROOTS = [FIXTURES, *filter(None, [os.environ.get("RIFFLE8_TEST_CHECKPOINTS")])]
 _ALL = {file.parent.name: file.parent for root in _ROOTS for file in Path(root).glob("*/expected*")}
 SAMPLES = [pytest.param(folder, id=name) for name, folder in sorted(_ALL.items())]
 Q = "model.layers.0.self_attn.q_proj"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*KV cache", "ignore:.*riffle8 reads them")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*KV cache", "ignore:.*riffle8 reads them", "ignore:expected.safetensors"
+)
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
@@ -71,10 +74,18 @@ def copy_of(name, tmp_path):
 def export(folder, config, block, *, dtype=E4M3, store=None, family="llama", **changes):
     """Write a format by hand, with random codes. Gives each layer's values."""
     tiny_model(family, torch.bfloat16, **changes).save_pretrained(folder)
+    return encode(folder, config, block, is_projection, dtype, store)
+
+
+def is_projection(key):
+    return key.endswith("proj.weight") and "expert" not in key
+
+
+def encode(folder, config, block, is_chosen, dtype=E4M3, store=None):
     values = {}
 
     def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("proj.weight") and "expert" not in key]:
+        for key in list(filter(is_chosen, tensors)):
             name, (n, k) = key.removesuffix(".weight"), tensors.pop(key).shape
             rows, columns = block[0] or n, block[1] or k
             codes = torch.randint(-128, 128, (n, k)).to(dtype)
@@ -95,6 +106,10 @@ def named(scale_name, spell=lambda scale: scale, **others):
         return {"weight": codes, scale_name: spell(scale), **numbers}
 
     return store
+
+
+def exponents(scale):
+    return (scale.log2() + 127).byte()
 
 
 def ct(weights, inputs=None, kind="float", **fields):
@@ -120,7 +135,7 @@ QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}
         (
             RAGGED | {"scale_fmt": "ue8m0"},
             (24, 48),
-            {"store": named("weight_scale_inv", lambda scale: (scale.log2() + 127).byte())},
+            {"store": named("weight_scale_inv", exponents)},
             r8.InputRule(),
         ),
         (
@@ -139,6 +154,32 @@ QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}
             NATIVE,
             (0, 0),
             {"family": "phi3", "store": named("weight_scale", torch.squeeze)},
+            r8.InputRule(),
+        ),
+        (RAGGED, (24, 48), {"store": named("scale", exponents)}, r8.InputRule()),
+        (RAGGED, (24, 48), {"store": named("qscale_weight", qscale_act=0.25)}, r8.InputRule()),
+        (
+            NATIVE | {"activation_scheme": "static"},
+            (0, 0),
+            {"store": named("qscale_weight", torch.squeeze, qscale_act=0.25)},
+            r8.InputRule("tensor", 0.25),
+        ),
+        (
+            {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+            (1, 32),
+            {"store": named("weight_scale_inv", exponents)},
+            r8.InputRule(),
+        ),
+        (
+            {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+            (1, 32),
+            {"store": named("weight_scale", exponents)},
+            r8.InputRule(),
+        ),
+        (
+            ct({"group_size": 32}, {"group_size": 32, "dynamic": True}, format="mxfp8-quantized"),
+            (1, 32),
+            {"store": named("weight_scale", exponents)},
             r8.InputRule(),
         ),
         (NATIVE, (0, 0), {"family": "qwen2", "tie_word_embeddings": True}, r8.InputRule()),
@@ -182,6 +223,35 @@ def test_a_format_written_by_hand_decodes_exactly(tmp_path, device, config, bloc
         if tensor.dtype == torch.bfloat16 and "experts" not in name:
             assert torch.equal(model.get_parameter(name).cpu(), tensor)
     assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("config", "block"),
+    [(NATIVE, (0, 0)), (NATIVE | {"weight_block_size": [16, 16]}, (16, 16)), (RAGGED, (24, 48))],
+    ids=["tensor", "blocks", "cut-blocks"],
+)
+def test_a_layer_that_transformers_splits_keeps_its_codes(tmp_path, config, block):
+    source = tmp_path / "source"
+    build("encoder:nomic_bert").save_pretrained(source)
+    values = encode(source, config, block, lambda key: key.endswith("Wqkv.weight"))
+    convert(str(source), tmp_path / "converted")
+    for folder in (source, tmp_path / "converted"):
+        attention = r8.load(folder, device="cpu").layers[1].self_attn
+        weights = [getattr(attention, f"{each}_proj").weight for each in "qkv"]
+        whole = torch.cat([each.dequantize() for each in weights])
+        assert torch.equal(whole, values["encoder.layers.1.attn.Wqkv"])
+        assert weights[1].block[0] == (16 if block == (16, 16) else 1)
+
+
+@pytest.mark.core
+def test_mxfp8_runs_on_a_block_kernel(tmp_path, device):
+    config, store = {"quant_method": "mxfp8"}, named("weight_scale_inv", exponents)
+    values = export(tmp_path, config, (1, 32), store=store)[Q]
+    layer = r8.load(tmp_path, device=device, dtype=torch.float32).get_submodule(Q)
+    x = torch.randn(5, 64, device=device)
+    rounded = r8.quantize(x, "fp8", (1, 32)).dequantize()
+    assert relative_error(layer(x).cpu(), rounded.cpu() @ values.T) < 1e-3
+    assert "runs reference" not in r8.explain(x, layer.weight)
 
 
 def test_int8_codes_that_compressed_tensors_packed_into_words(tmp_path):

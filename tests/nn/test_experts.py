@@ -220,7 +220,7 @@ def test_a_softmax_router_is_fused(device, family, changes, is_fused):
             parameter.data += torch.randn_like(parameter) * 0.3
     r8.quantize_model(plain, "int8-weight-only", fuse=False)
     fused = r8.quantize_model(copy.deepcopy(plain))
-    assert ("router: softmax" in r8.explain(fused)) == is_fused
+    assert ("the router's softmax" in r8.explain(fused)) == is_fused
     with mock.patch.object(expert_ops, "plan_route", wraps=expert_ops.plan_route) as planned:
         assert relative_error(logits(fused), logits(plain)) < 1e-5
     assert planned.call_count == 2 * is_fused
@@ -262,7 +262,9 @@ def test_a_static_scheme_leaves_the_experts_inputs_dynamic():
 
 def test_experts_of_another_form_are_left_with_a_warning():
     model = tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
-    with pytest.warns(UserWarning, match="have biases.* stay in 16 bits, as in model.layers.0"):
+    for layer in model.model.layers:
+        layer.mlp.experts.gain = torch.nn.Parameter(torch.ones(4))
+    with pytest.warns(UserWarning, match="other parameters.* 16 bits, as in model.layers.0"):
         assert not converted(r8.quantize_model(model))
 
 

@@ -21,12 +21,13 @@ from riffle8.cli.console import (
     check_calibration,
     megabytes,
     print_json,
+    printable,
     progress_bar,
     quiet_transformers,
 )
 from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.tools.calibrated import load_calibrated
-from riffle8.tools.text import CALIBRATION_TOKENS, read_text, token_windows
+from riffle8.tools.text import CALIBRATION_TOKENS, calibration_windows
 
 
 def convert(
@@ -46,6 +47,10 @@ def convert(
     ),
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that is in TARGET.")
+    ] = False,
+    compact: Annotated[
+        bool,
+        typer.Option("--compact", help="Write experts as codes even if transformers needs floats."),
     ] = False,
     trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
@@ -67,13 +72,13 @@ def convert(
                 skip=skip or (),
                 device=where,
                 overwrite=overwrite,
+                compact=compact,
                 shard_bytes=shard_bytes,
                 trust_remote_code=trust_remote_code,
                 progress=report,
             )
     else:
-        text = read_text(calibration)
-        windows = token_windows(source, text, calibration_tokens, trust_remote_code)
+        windows = calibration_windows(source, calibration, calibration_tokens, trust_remote_code)
         with progress_bar(f"Calibrating {source} on {where}") as report:
             model = load_calibrated(
                 source,
@@ -85,11 +90,18 @@ def convert(
                 progress=report,
             )
         with progress_bar(f"Writing {target}") as report:
-            save(model, target, overwrite=overwrite, shard_bytes=shard_bytes, progress=report)
+            save(
+                model,
+                target,
+                overwrite=overwrite,
+                compact=compact,
+                shard_bytes=shard_bytes,
+                progress=report,
+            )
 
     summary = summarize(str(target))
     if as_json:
         print_json({"source": source, "target": str(target), **asdict(summary)})
         return
     layers = sum(len(each.layers) for each in summary.schemes)
-    print(f"{target}: {layers} layers in 8 bits, {megabytes(summary.tensor_bytes)}")
+    print(f"{printable(target)}: {layers} layers in 8 bits, {megabytes(summary.tensor_bytes)}")
