@@ -11,18 +11,11 @@ from riffle8.compat.modules import own_children
 from riffle8.models.call import Call, CalledPart, Operand, require
 from riffle8.models.families import Family
 from riffle8.models.projections import project
+from riffle8.nn.activations import fused_activation
 from riffle8.ops.experts import route
 from riffle8.ops.silu_mul_quantize import silu_mul_quantize
 from riffle8.ops.target import Target
 from riffle8.runtime.watch import why_not_stock
-
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
 
 
 class GatedMlp:
@@ -34,7 +27,7 @@ class GatedMlp:
         self._inputs = project(module, names, shared)
         self._output = project(module, ["down_proj"], shared)
         is_stock = not why_not_stock(self._activation)  # type: ignore[arg-type]
-        self._name = _ACTIVATIONS.get(type(self._activation).__name__) if is_stock else None
+        self._name = fused_activation(self._activation) if is_stock else None
 
     def target(self, call: Call) -> Target | None:
         return self._inputs.target

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from riffle8.backends.reference import experts as differentiable
 from riffle8.backends.reference.grouped_linear import runs
-from riffle8.compat.modules import has_hook
 from riffle8.formats import dtype_name
+from riffle8.nn.activations import fused_activation
 from riffle8.nn.linear import as_parameter
 from riffle8.ops.arguments import check_float_dtype, check_tensor
 from riffle8.ops.definition import needs_gradient
@@ -49,18 +49,14 @@ class Experts(nn.Module):
 
         A choice outside `range(E)` adds nothing. The same call gives the same bits.
         """
-        x, gate_up, down = (
-            hidden_states,
-            self._stack(self._first_stack()),
-            self._stack(self.down_proj),
-        )
+        x = hidden_states
+        gate_up, down = self._stack(self._first_stack()), self._stack(self.down_proj)
         _check_inputs(x, top_k_index, top_k_weights, down.shape[1], self.down_proj.device)
         if top_k_index.numel() == 0:
             return torch.zeros_like(x)
         rows, offsets = sort_choices(top_k_index, down.shape[0])
 
-        # A CPU's own quantizer is faster on the copies than the reference is on the tokens.
-        target = _target(gate_up, x) if x.is_cuda else None
+        target = _target(gate_up, x)
         if target is None:
             hidden = grouped_product(differentiable.scatter(x, rows), gate_up, offsets)
         else:
@@ -84,11 +80,11 @@ class Experts(nn.Module):
     def _project_down(self, hidden: Tensor, down: Stack, offsets: Tensor) -> Tensor:
         """From the first product's result to the second's."""
         gate, up = hidden.chunk(2, -1)
-        target = _target(down, hidden) if _is_silu(self.act_fn) else None
-        if target is None:
+        target, activation = _target(down, hidden), fused_activation(self.act_fn)
+        if target is None or activation is None:
             return grouped_product(self.act_fn(gate) * up, down, offsets)
         return _product_of_codes(
-            *silu_mul_quantize(gate, up, target), target, down, offsets, hidden.dtype
+            *silu_mul_quantize(gate, up, target, activation), target, down, offsets, hidden.dtype
         )
 
     def extra_repr(self) -> str:
@@ -125,14 +121,6 @@ def _product_of_codes(
     assert not isinstance(weight, Tensor)
     block = tuple(codes.shape) if isinstance(target.block, str) else (1, target.block[-1])
     return grouped_linear(codes, scale, block, weight, offsets, dtype)
-
-
-def _is_silu(activation: object) -> bool:
-    if not isinstance(activation, nn.Module):
-        return activation is F.silu
-    kind = type(activation)  # by name, so that models from elsewhere do not import transformers
-    is_theirs = kind.__name__ == "SiLUActivation" and kind.__module__ == "transformers.activations"
-    return (kind is nn.SiLU or is_theirs) and not has_hook(activation)
 
 
 def _resolve_activation(activation: Activation | str) -> Activation:

@@ -69,7 +69,7 @@ def _graph_stream(device: torch.device) -> tuple[torch.cuda.Stream, threading.RL
 def _on_graph_stream(device: torch.device) -> Iterator[None]:
     stream, lock = _graph_stream(device)
     with lock:
-        stream.wait_stream(torch.cuda.current_stream(device))
+        stream.wait_stream(torch.cuda.current_stream(device.index))
         with torch.cuda.stream(stream):
             yield
 
@@ -79,7 +79,7 @@ def await_replays(device: torch.device) -> None:
     if device.type == "cuda":
         stream, lock = _graph_stream(device)
         with lock:
-            torch.cuda.current_stream(device).wait_stream(stream)
+            torch.cuda.current_stream(device.index).wait_stream(stream)
 
 
 @contextlib.contextmanager

@@ -111,7 +111,8 @@ class StepGraph:
         if self._guess is None:
             return None
         # Before the step is awaited, or comparing would wait for it too.
-        if not all(torch.equal(*pair) for pair in self._beside_buffers(inputs)):
+        matches = [torch.eq(*pair).flatten() for pair in self._beside_buffers(inputs)]
+        if not torch.cat(matches).all():  # one wait for them all
             self.drop_guess()
             return None
         capture.await_replays(self._device)
@@ -121,7 +122,7 @@ class StepGraph:
     def _beside_buffers(self, inputs: dict[str, Any]) -> Iterator[tuple[Tensor, Tensor]]:
         yield from ((buffer, inputs[name]) for name, buffer in self._buffers.items())
         if (mask := self.fixed.step.mask) is not None:
-            yield mask[:, : self.fixed.length + 1], inputs[_MASK].bool()
+            yield mask[:, : self.fixed.length + 1], inputs[_MASK]
 
     def _load(self, inputs: dict[str, Any]) -> None:
         self.fixed.set_step(inputs.get(_MASK))

@@ -305,19 +305,23 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
     def configs(self, problem: AttendProblem) -> Sequence[AttendConfig]:
         hardware, teams = problem.hardware, _teams(problem)
         token_bytes = 2 * Turning.of(problem.rotary).lanes * problem.rotary.dtype.itemsize
-        stages = 3 if hardware.vendor == "nvidia" else 1
 
-        def fitted(block_bytes: int, warps: int, early: int, per_processor: int) -> AttendConfig:
+        def fitted(tokens: int, warps: int, stages: int, early: int) -> AttendConfig:
+            stages = stages if hardware.vendor == "nvidia" else 1
             room = 1 << (hardware.shared_memory // (stages + 1)).bit_length() - 1
-            block = min(max(min(block_bytes, room) // token_bytes, 16), PAGE_TOKENS)
+            block = max(min(tokens, room // token_bytes), 16)
             fitting = max(min(hardware.shared_memory // (block * token_bytes) - 1, stages), 1)
-            splits = min(ceil_div(per_processor * hardware.processors, teams), _MOST_SPLITS)
-            fewest = 1 if early else 256 // block
-            return AttendConfig(block, warps * 32 // hardware.lanes, fitting, early, splits, fewest)
+            return AttendConfig(block, warps * 32 // hardware.lanes, fitting, early)
+
+        def split(config: AttendConfig, per_processor: int, fewest_tokens: int) -> AttendConfig:
+            splits = min(max(per_processor * hardware.processors // teams, 1), _MOST_SPLITS)
+            fewest = ceil_div(fewest_tokens, config.block)
+            return replace(config, splits=splits, fewest_blocks=fewest)
 
         # A few programs are waited for, so each wants its first keys early and many threads. Many
-        # are bound by memory, and want several on a processor.
-        few, many = fitted(32768, 4, 1, 1), fitted(32768, 4, 0, 4)
+        # are bound by memory, and want two rounds of three on a processor, which evens out padding.
+        eager = fitted(PAGE_TOKENS, 8, 2, 1) if token_bytes <= 512 else fitted(32, 4, 3, 1)
+        few, many = split(eager, 1, 1), split(fitted(64, 4, 3, 0), 6, 384)
         return [few, many] if 2 * teams <= hardware.processors else [many, few]
 
     def program(self, problem: AttendProblem, config: AttendConfig) -> Program:
