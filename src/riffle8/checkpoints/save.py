@@ -20,6 +20,7 @@ from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
 from riffle8.checkpoints.staging import staged_folder
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.convert.expert_weights import is_llama4, stack_forms
+from riffle8.convert.float_weights import is_8_bit
 from riffle8.convert.origin import origin_of, was_loaded_from
 from riffle8.formats import dtype_name
 from riffle8.models.sharded_layers import is_sharded
@@ -66,16 +67,12 @@ def save(
         writer.finish(_config_fields(model), model)
 
 
-def _is_8_bit(tensor: Tensor) -> bool:
-    return isinstance(tensor, PackedTensor) and tensor.scale is not None
-
-
 def _8_bit_experts(model: nn.Module) -> list[str]:
     layers = ((name, each) for name, each in model.named_modules() if isinstance(each, Experts))
     return [
         name
         for name, layer in layers
-        if all(_is_8_bit(getattr(layer, stack)) for stack in stack_forms(layer))
+        if all(is_8_bit(getattr(layer, stack)) for stack in stack_forms(layer))
     ]
 
 
@@ -99,9 +96,9 @@ def _check_model(model: Any) -> None:
         if tensor.is_meta:
             raise ValueError(f"{name} holds no values")
         is_matrix = name.endswith(".weight") and tensor.dim() == 2
-        if _is_8_bit(tensor) and not (is_matrix or name.rpartition(".")[0] in experts):
+        if is_8_bit(tensor) and not (is_matrix or name.rpartition(".")[0] in experts):
             raise ValueError(f"{name} is 8-bit, but is not the weight of a linear layer")
-    if not any(_is_8_bit(tensor) for tensor in state.values()):
+    if not any(is_8_bit(tensor) for tensor in state.values()):
         raise ValueError("the model has no 8-bit layers; call r8.quantize_model(model) first")
 
 
@@ -146,7 +143,7 @@ def _tensors_on_disk(
     stand_ins = {
         name: torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
         for name, tensor in state.items()
-        if _is_8_bit(tensor)
+        if is_8_bit(tensor)
     }
     layers = {id(tensor): name.removesuffix(".weight") for name, tensor in stand_ins.items()}
     reverted = as_on_disk(model, state | stand_ins)
