@@ -11,7 +11,12 @@ COMPILING_TESTS := tests/cli/test_cli_compile.py tests/ops/test_safety_net.py \
 	tests/support/test_amd_emulator.py \
 	$(patsubst %,tests/backends/test_%.py,compiling architectures cdna_linear cdna_models cdna_decoding)
 
-.PHONY: demo test test-matrix check-gpu lint
+# The oldest transformers, with the hub client that it needs. `make test` runs the newest.
+OLD_TRANSFORMERS := 5.17.0
+OLD_TRANSFORMERS_DIR := $(abspath $(VENV))/transformers-$(OLD_TRANSFORMERS)
+MODEL_TESTS := tests/models tests/runtime tests/compat tests/test_releases.py
+
+.PHONY: demo test test-matrix check-gpu check-gpu-memory lint
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
@@ -19,10 +24,11 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST)
 
-test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed
+test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_DIR)/.installed
 	$(PYTEST) --matrix -m matrix
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
 		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
+	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)
 
 # In the active environment, since PyPI has no ROCm build of torch. It profiles even if tests fail.
 check-gpu:
@@ -33,6 +39,12 @@ check-gpu:
 		$(PYTHON) -m riffle8 profile --dtype $$dtype --m 1,16,128,4096 \
 			--shape 6144x4096,4096x4096,28672x4096,4096x14336 --output profile-$$dtype.json || exit; \
 	done; exit $$tests
+
+# On NVIDIA. torch's allocator would hide a read past a tensor's end inside one of its own blocks.
+check-gpu-memory:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -m gpu \
+		tests/backends/test_launching.py::test_a_ragged_last_tile_of_rows \
+		tests/ops/test_attend.py tests/ops/test_gated_delta.py tests/ops/test_rotary.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -47,4 +59,9 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt $(CORE)
 
 $(OLD_TRITON_DIR)/.installed: | $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton==$(OLD_TRITON)
+	touch $@
+
+$(OLD_TRANSFORMERS_DIR)/.installed: | $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
+		transformers==$(OLD_TRANSFORMERS) 'huggingface-hub<2' httpx httpcore certifi
 	touch $@

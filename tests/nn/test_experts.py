@@ -119,8 +119,9 @@ def test_combining_sums_in_float32(target):
         {"dtype": "int8", "rule": r8.InputRule(scale=0.04)},
         {"dtype": "int8", "rule": r8.InputRule(symmetric=False)},
         {"rule": None, "activation": F.gelu},
+        {"activation": "gelu_pytorch_tanh"},
     ],
-    ids=["rows", "blocks", "static", "asymmetric", "weight-only gelu"],
+    ids=["rows", "blocks", "static", "asymmetric", "weight-only gelu", "fused gelu"],
 )
 def test_it_equals_its_experts_one_by_one(device, options, tokens):
     experts, inputs = layer(device, **options), routed(tokens, device)

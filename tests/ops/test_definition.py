@@ -48,7 +48,7 @@ def alone(monkeypatch):
 
 def test_every_operator_passes_opcheck(device, alone):
     models = [
-        r8.quantize_model(tiny_model(each).to(device), "int8")
+        r8.quantize_model(tiny_model(each, num_hidden_layers=4).to(device), "int8")
         for each in ("qwen3_moe", "qwen3_5_text")
     ]
     with FirstCalls() as calls:

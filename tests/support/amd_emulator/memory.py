@@ -61,9 +61,10 @@ class GlobalMemory:
             region.load_widths.add(width)
         return values
 
-    def store(self, addresses, values):
+    def store(self, addresses, values, alignment=4):
         for region, which in self._split(addresses):
-            _scatter(region.data, region.offsets(addresses[which], values.shape[1]), values[which])
+            offsets = region.offsets(addresses[which], values.shape[1], alignment)
+            _scatter(region.data, offsets, values[which])
 
     def update(self, addresses, operands, ufunc):
         """Atomically, on elements of the operands' type."""

@@ -10,7 +10,7 @@ from riffle8.backends.kernel import LinearOperands, describe_error
 from riffle8.hardware import capabilities_of
 from riffle8.tools.profile.candidates import Candidate, Field, Selection, find_candidates
 from riffle8.tools.profile.operands import Bench, check_fits, rotated
-from riffle8.tools.profile.peers import peers
+from riffle8.tools.profile.peers import find_peers
 from riffle8.tools.profile.precompile import Precompiler
 from riffle8.tools.profile.results import Profile, Result
 from riffle8.tools.profile.roofline import Cost, Roofline, find_roofline
@@ -120,7 +120,7 @@ class _Trial:
         return batch, ""
 
     def _enter_peers(self) -> Iterator[Result]:
-        for peer in peers(self._bench):
+        for peer in find_peers(self._bench):
             result = Result(peer.name, peer.cost)
             try:
                 peer.call(0)  # a refusal must come before any capture

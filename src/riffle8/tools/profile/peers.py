@@ -20,7 +20,7 @@ class Peer(NamedTuple):
     cost: Cost
 
 
-def peers(bench: Bench) -> Iterator[Peer]:
+def find_peers(bench: Bench) -> Iterator[Peer]:
     product = bench.product
     m, n, k = product.m, product.n, product.k
     floats, halves = bench.x_floats.bfloat16(), [each for each, _ in rotated(bench.w_floats)]

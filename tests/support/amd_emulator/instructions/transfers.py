@@ -41,14 +41,14 @@ def _outgoing(waves, inst, register, lanes, width):
 
 
 def _transfer(waves, inst, data, addresses, lanes):
+    # HSA allows unaligned global accesses, and LLVM joins 16-bit neighbours into them.
+    alignment = 2 if inst.opcode.startswith("global") else 4
     if "_load_" in inst.opcode:
-        # HSA allows unaligned global loads, and LLVM joins 16-bit neighbours into them.
-        alignment = 2 if inst.opcode.startswith("global") else 4
         loaded = waves.memory.load(addresses[lanes], _LOADS[_form(inst)], alignment)
         _receive(waves, inst, data, lanes, loaded, "vmem")
     else:
         stored = _outgoing(waves, inst, data, lanes, _STORES[_form(inst)])
-        waves.memory.store(addresses[lanes], stored)
+        waves.memory.store(addresses[lanes], stored, alignment)
         waves.issue("vmem")
 
 
