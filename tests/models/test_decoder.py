@@ -427,6 +427,29 @@ def test_a_compiled_model_has_transformers_code_around_8_bit_products():
     assert [each.code.count("riffle8.linear") for each in graphs] == [7]
 
 
+@pytest.mark.filterwarnings("ignore")  # tracing warns of every size that transformers reads
+def test_a_traced_step_follows_its_inputs_and_keeps_no_page():
+    fused, plain = (each.requires_grad_(False) for each in pair())
+
+    def step(model, tokens):
+        cache = cache_of(model(tokens[:, :-1]))
+        return model(tokens[:, -1:], **{cache_name(type(model)): cache}).logits
+
+    with torch.no_grad():
+        traced = torch.jit.trace(lambda tokens: step(fused, tokens), TOKENS, check_trace=False)
+    torch.testing.assert_close(traced(TOKENS.flip(1)), step(plain, TOKENS.flip(1)))
+
+
+def test_tangents_pass_through_a_fused_model():
+    x, tangent = torch.randn(2, 2, 5, 64)
+    with torch.no_grad():
+        results = [
+            torch.func.jvp(lambda x, model=model: model(inputs_embeds=x).logits, (x,), (tangent,))
+            for model in pair(attn_implementation="eager")
+        ]
+    torch.testing.assert_close(*results)
+
+
 def test_explain_says_what_was_fused_and_why_the_rest_was_not():
     fused, plain = pair(num_hidden_layers=5)
     assert "decoding steps: captured" in r8.explain(fused)

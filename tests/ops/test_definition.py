@@ -53,9 +53,9 @@ def test_every_operator_passes_opcheck(device, alone):
     ]
     with FirstCalls() as calls:
         call_every_operator(device, alone)
-        with torch.no_grad():
-            for model in models:
-                model.generate(torch.ones(2, 3, device=device).long(), max_new_tokens=2)
+        tokens, options = torch.ones(2, 3, device=device).long(), {"return_dict_in_generate": True}
+        # They hold the caches, to which a page table only points.
+        _results = [model.generate(tokens, max_new_tokens=2, **options) for model in models]
 
     defined = {f"riffle8::{name}" for name in torch.ops.riffle8 if name != "name"}
     assert calls.arguments.keys() == defined

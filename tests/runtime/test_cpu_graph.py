@@ -139,6 +139,15 @@ def test_operators_that_write_straight_to_their_results_give_the_same_bits():
             *(torch.div(x, 0.1, rounding_mode="trunc"), -x, x.rsqrt(), places.sigmoid()),
             *(x.cos(), x.sin(), x.clamp(max=0.5), x @ x, torch.addmm(x, x, x, beta=2), x.T**2),
             *(values, x.gather(0, places), halves.mean(-1, True, dtype=x.dtype), (x > 0.5).sum(0)),
+            *(
+                x.exp(),
+                x.sqrt(),
+                x.tanh(),
+                x[None] @ x[None],
+                x.half(),
+                torch.zeros_like(x).add_(x),
+            ),
+            x.new_empty(3, 3).copy_(halves).add_(2).index_copy_(0, places[0, :1], x[:1]),
         )
         return torch.cat([each.flatten() for each in results])
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.compat.modules import global_hook_tables
+from riffle8.compat.torch_internals import is_jit_tracing, is_transformed
 from riffle8.models.call import NotFusableError, parameter_names, require
 from riffle8.models.decoder import Decoder
 from riffle8.models.families import FAMILIES
@@ -37,7 +38,9 @@ class FusedForward(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stack = self.model
-        plan = None if torch.compiler.is_compiling() else self.plan()
+        # A trace would keep a page table's addresses, and fused kernels have no tangents.
+        is_traced = torch.compiler.is_compiling() or is_jit_tracing() or is_transformed()
+        plan = None if is_traced else self.plan()
         if isinstance(plan, _Plan) and (inputs := self._inputs(plan, args, kwargs)):
             as_tuple = inputs.pop("return_dict") is False
             hidden, cache = plan.decoder(stack, **inputs)

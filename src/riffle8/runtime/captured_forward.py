@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedTokenizerBase
 
 from riffle8.compat.modules import global_hook_tables
-from riffle8.compat.torch_internals import count_dispatch_modes
+from riffle8.compat.torch_internals import is_transformed
 from riffle8.compat.transformers_internals import attention_implementation, suits_static_cache
 from riffle8.runtime import capture
 from riffle8.runtime.cache import CACHE_NAMES
@@ -22,7 +22,7 @@ from riffle8.runtime.fixed_cache import measure
 from riffle8.runtime.stand_in import StandIn
 from riffle8.runtime.step_graph import StepGraph
 from riffle8.runtime.watch import Watch, why_not_stock
-from riffle8.tracing import NotCapturableError
+from riffle8.tracing import NotCapturableError, is_traced
 
 logger = logging.getLogger("riffle8")
 
@@ -115,7 +115,7 @@ class CapturedForward(StandIn):
         token = inputs.get("input_ids")
         if name is None or type(token) is not Tensor or token.shape[1:] != (1,) or not len(token):
             return None
-        if torch.is_grad_enabled() or count_dispatch_modes() or _is_capturing(token):
+        if torch.is_grad_enabled() or is_traced(token) or is_transformed() or _is_capturing(token):
             return None
         self._check(model)
         cache, form = inputs[name], _form_of(inputs, name)

@@ -37,8 +37,13 @@ _TAKE_OUT = {
     *(each.Tensor for each in (aten.add, aten.sub, aten.mul, aten.div)),
     *(each.default for each in (aten.neg, aten.rsqrt, aten.sigmoid, aten.cos, aten.sin)),
     *(each.default for each in (aten.cat, aten.clamp, aten.mm, aten.addmm, aten.gather, aten.topk)),
+    *(each.default for each in (aten.exp, aten.sqrt, aten.tanh, aten.bmm)),
     *(aten.pow.Tensor_Scalar, aten.mean.dim, aten.sum.dim_IntList),
 }
+# So does the method of the same name, for these that write in place.
+_METHODS = {aten.copy_.default, aten.index_copy_.default, aten.add_.Tensor, aten.add_.Scalar}
+_ALLOCATING = {aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
+_ZEROS = {aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default}
 _MOST_KEPT_BYTES = 256 << 20
 
 
@@ -100,6 +105,14 @@ class _Operators(HostReadGuard):
             self.kept += (each.untyped_storage() for each in (*inputs, *outputs))
         elif func in _TAKE_OUT and all(is_new):
             self.noted.append(functools.partial(getattr(torch, name), *args, **kwargs, out=result))
+        elif func in _METHODS:
+            self.noted.append(functools.partial(getattr(Tensor, name), *args, **kwargs))
+        elif func in _ALLOCATING:
+            pass  # whoever uses the result keeps it
+        elif func in _ZEROS:
+            self.noted.append(result.zero_)
+        elif func is aten._to_copy.default:
+            self.noted.append(functools.partial(result.copy_, args[0]))
         elif is_new == [True] and result is outputs[0]:
             self.noted.append(lambda: result.copy_(func(*args, **kwargs)))
         elif any(is_new) or func._schema.is_mutable or not outputs:
