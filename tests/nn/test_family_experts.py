@@ -25,6 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*riffle8 reads them")
 
 def float_model(family):
     model = moe_model(family)
+    if any(type(each).__name__ == "AriaGroupedExpertsGemm" for each in model.modules()):
+        pytest.skip("this release of transformers gives Aria experts of their own kind")
     for name, parameter in model.named_parameters():
         if name.endswith("proj_bias"):
             parameter.data.normal_()

@@ -44,10 +44,19 @@ def check_fields(fields: dict[str, Any], file: Path) -> None:
             )
 
 
+def _related_types(kind: type) -> set[str | None]:
+    """Its own model type, its bases', and that of the classes which transformers lends it."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    lent = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    kinds = (*kind.mro(), getattr(lent, "config_class", None))
+    return {getattr(each, "model_type", None) for each in kinds}
+
+
 def check_built(model: Any, file: Path) -> None:
     """What shows only in the model that the configuration gives."""
     config, own_type = model.config, getattr(type(model).config_class, "model_type", None)
-    if own_type and all(getattr(each, "model_type", "") != own_type for each in type(config).mro()):
+    if own_type and own_type not in _related_types(type(config)):
         warnings.warn(
             f"{file} names a {type(model).__name__}, which is built, but transformers would go by "
             f"its model_type {config.model_type!r}; the two may give other results",

@@ -75,8 +75,8 @@ class NativeScatterQuantize(NativeKernel[ScatterQuantizeProblem, ScatterQuantize
     def prepare(
         self, problem: ScatterQuantizeProblem, core: Core, device: torch.device
     ) -> ScatterQuantizeLaunch:
-        types = POINTER(plans.Quantizer), c_int64, c_int64, c_int32, *[c_void_p] * 4, c_float
-        run = core.function("scatter_quantize", *types, c_int32)
+        types: list[type] = [POINTER(plans.Quantizer), c_int64, c_int64, c_int32, *[c_void_p] * 4]
+        run = core.function("scatter_quantize", *types, c_float, c_int32)
         inputs, top_k = problem.quantize, problem.top_k
         settled = plans.quantizer(inputs), inputs.rows, top_k, plans.TYPES[inputs.dtype]
         elements = math.prod(inputs.shape)

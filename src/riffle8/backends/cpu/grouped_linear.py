@@ -25,12 +25,9 @@ class NativeGroupedLinear(NativeKernel[GroupedLinearProblem, GroupedLinearLaunch
     def prepare(
         self, problem: GroupedLinearProblem, core: Core, device: torch.device
     ) -> GroupedLinearLaunch:
-        types = POINTER(plans.LinearPlan), c_int32, c_int64, *[c_void_p] * 9, c_int32
-        run, product, experts = (
-            core.function("grouped_linear", *types),
-            problem.linear,
-            problem.experts,
-        )
+        types: list[type] = [POINTER(plans.LinearPlan), c_int32, c_int64, *[c_void_p] * 9, c_int32]
+        run = core.function("grouped_linear", *types)
+        product, experts = problem.linear, problem.experts
         settled = plans.linear_plan(product, segment_of(product), None), product.is_integer, experts
         addresses = address_reader(product, None, experts)
 
