@@ -14,7 +14,7 @@ COMPILING_TESTS := tests/cli/test_cli_compile.py tests/ops/test_safety_net.py \
 # The oldest transformers, with the hub client that it needs. `make test` runs the newest.
 OLD_TRANSFORMERS := 5.17.0
 OLD_TRANSFORMERS_DIR := $(abspath $(VENV))/transformers-$(OLD_TRANSFORMERS)
-MODEL_TESTS := tests/models tests/runtime tests/compat tests/test_releases.py
+MODEL_TESTS := tests/models tests/runtime tests/compat tests/nn tests/convert
 
 .PHONY: demo test test-matrix check-gpu check-gpu-memory lint
 

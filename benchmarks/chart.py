@@ -34,7 +34,7 @@ def main() -> None:
     axes.set(xlabel="speed relative to equally fused bf16", ylabel="shape, batch x context")
     axes.set(title=f"model.generate on an {figures['gpu']}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="center right")
     picture.savefig(options.picture, dpi=110)
 
 
