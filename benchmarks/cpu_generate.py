@@ -29,6 +29,7 @@ def contenders() -> dict[str, Any]:
         "fused float32": r8.quantize_model(model(torch.float32), skip=["*"]),
         "fused bf16": r8.quantize_model(model(), skip=["*"]),
         "8 bits": r8.quantize_model(model()),
+        "8 bits, rotated": r8.quantize_model(model(), "int8-rotated"),
         "8 bits, the head too": r8.quantize_model(model(), with_head),
     }
 

@@ -43,6 +43,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "fp8": {"scheme": "fp8"},
     "bf16": {"skip": ["*"]},
     "int8": {"scheme": "int8"},
+    "int8-rotated": {"scheme": "int8-rotated"},
+    "8-bit-cache": {"scheme": "int8-rotated", "cache": "int8"},
     "fp8-head": {"scheme": r8.Scheme(head=True)},
 }
 
@@ -70,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["fp8", "bf16"])
-    parser.add_argument("--profile", action="store_true", help="show where FP8's time goes")
+    parser.add_argument("--profile", action="store_true", help="show where 8 bits' time goes")
     parser.add_argument("--json", type=Path, help="where to write the figures, for chart.py")
     options = parser.parse_args()
     refuse_uncaptured_steps()
@@ -78,7 +80,9 @@ def main() -> None:
     results: dict[str, dict[str, float]] = {}
     for name in options.models:
         for variant in options.variants:
-            for case, speed in measure(name, variant, options.profile and variant == "fp8").items():
+            for case, speed in measure(
+                name, variant, options.profile and variant != "bf16"
+            ).items():
                 results.setdefault(case, {})[variant] = speed
     if options.json:
         options.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": results}))

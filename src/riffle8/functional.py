@@ -16,9 +16,10 @@ from riffle8.ops import linear as linear_ops
 from riffle8.ops import quantize as quantize_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
 from riffle8.ops.arguments import check_float_dtype, check_tensor, finite_number, given_scale
-from riffle8.ops.storage import Storage, plain_storage, shuffled_storage
+from riffle8.ops.storage import Storage, plain_storage
 from riffle8.ops.target import Target
-from riffle8.tensor import PackedTensor, oriented, storage_of
+from riffle8.rotation import check_rotation
+from riffle8.tensor import PackedTensor, can_orient, oriented, storage_of
 
 
 def quantize(
@@ -31,6 +32,7 @@ def quantize(
     rows: int | Tensor | None = None,
     rounding: str = "nearest",
     generator: torch.Generator | None = None,
+    rotation: int | None = None,
 ) -> PackedTensor:
     """x as 8-bit codes, with one float32 scale for each block.
 
@@ -40,6 +42,7 @@ def quantize(
     amax_limit: a cap on the magnitude from which a scale is computed.
     rows: how many leading rows are valid. The rest affect no scale and become zeros.
     rounding: "nearest", or "stochastic" with numbers drawn from `generator`.
+    rotation: 64 rotates each run of 64 along the last axis first, which evens out outliers.
     """
     x = _values(x)
     codes, scales = quantize_ops.quantize(
@@ -51,8 +54,9 @@ def quantize(
         rows=rows,
         rounding=rounding,
         generator=generator,
+        rotation=rotation,
     )
-    return PackedTensor(plain_storage(codes, scales, check_block(block)), x.dtype)
+    return PackedTensor(plain_storage(codes, scales, check_block(block), rotation), x.dtype)
 
 
 def compute_scale(
@@ -62,10 +66,13 @@ def compute_scale(
     *,
     amax_limit: float | None = None,
     rows: int | Tensor | None = None,
+    rotation: int | None = None,
 ) -> Tensor:
     """The scales that `quantize` would compute."""
     x = _values(x)
-    return quantize_ops.compute_scale(x, _format(dtype, x), block, amax_limit=amax_limit, rows=rows)
+    return quantize_ops.compute_scale(
+        x, _format(dtype, x), block, amax_limit=amax_limit, rows=rows, rotation=rotation
+    )
 
 
 def from_codes(
@@ -76,11 +83,13 @@ def from_codes(
     dtype: torch.dtype = torch.bfloat16,
     layout: str = "plain",
     shape: Sequence[int] | None = None,
+    rotation: int | None = None,
 ) -> PackedTensor:
     """A PackedTensor with a copy of existing codes and scales. Nothing is requantized.
 
     dtype: the float type that the tensor stands for.
     layout, shape: the order of codes that come shuffled, and their shape before padding.
+    rotation: the one that the values were given before they became these codes.
     """
     check_tensor("codes", codes)
     check_float_dtype("dtype", dtype)
@@ -90,6 +99,8 @@ def from_codes(
             f"codes must have an 8-bit dtype, or a 16-bit one and no scale; got {codes.dtype}. "
             "Use .view(dtype) to say what raw bytes mean"
         )
+    if check_rotation(rotation) and codes.dtype not in FORMATS:
+        raise ValueError(f"only 8-bit codes can be rotated, got {codes.dtype}")
     logical = tuple(codes.shape if shape is None else shape)
     if len(logical) not in (2, 3) and not (order.is_plain and logical):
         raise ValueError(f"codes in the {layout} layout cannot have shape {logical}")
@@ -101,10 +112,10 @@ def from_codes(
             f"got {tuple(codes.shape)}"
         )
     scales = given_scale(scale, logical, block, codes.device) if codes.dtype in FORMATS else None
-    stored = shuffled_storage(
-        codes.detach().reshape(padded), scales, check_block(block), order, logical
-    )
-    return PackedTensor(stored, dtype)
+    # Shuffled anew, so that whatever the padding held becomes zero.
+    in_order = order.unshuffle(codes.detach().reshape(padded).contiguous(), logical)
+    stored = plain_storage(in_order, scales, check_block(block), rotation)
+    return PackedTensor(stored.packed_as(order), dtype)
 
 
 def to_dialect(q: PackedTensor, dtype: str | torch.dtype) -> PackedTensor:
@@ -164,7 +175,7 @@ def linear(
     if not (wants_codes or return_amax or out_scale is not None):
         return multiply(x, weight, bias, out_dtype, fast_accum)  # type: ignore[arg-type]
 
-    operand, scale, block = _operand(x)
+    operand, scale, block = _operand(x, weight)
     dtype, given = _output_dtype(out_dtype, x), None
     if wants_codes != (out_scale is not None):
         raise ValueError(
@@ -192,7 +203,8 @@ def grouped_linear(
     offsets: `[E]` integers on w's device, the row at which each expert's group ends. They are
         read there, and so are not checked: each is held between the one before it and T.
     """
-    weight, (operand, scale, block) = oriented(_packed("w", w)), _operand(x)
+    weight = oriented(_packed("w", w))
+    operand, scale, block = _operand(x, weight)
     check_tensor("offsets", offsets)
     return grouped_ops.grouped_linear(operand, scale, block, weight, offsets, out_dtype or x.dtype)
 
@@ -209,13 +221,14 @@ def add_rmsnorm_quantize(
     smooth: Tensor | None = None,
     scale: float | Tensor | None = None,
     amax_limit: float | None = None,
+    rotation: int | None = None,
 ) -> tuple[PackedTensor, Tensor]:
     """`(quantize(rmsnorm(h) * (weight + weight_offset) * smooth), h)` for `h = x + residual`.
 
     It takes one pass over memory. `weight_offset=1` is Gemma's norm. The rest is as in `quantize`.
     """
     x = _values(x)
-    target = Target.checked(x, _format(dtype, x), block, scale, amax_limit)
+    target = Target.checked(x, _format(dtype, x), block, scale, amax_limit, rotation)
     residual = None if residual is None else _values(residual, "residual").detach()
     smooth = None if smooth is None else _values(smooth, "smooth").detach()
     norm = norm_ops.Norm(
@@ -225,7 +238,7 @@ def add_rmsnorm_quantize(
         smooth,
     )
     codes, scales, total = norm_ops.add_rmsnorm_quantize(x.detach(), residual, norm, target)
-    return PackedTensor(plain_storage(codes, scales, target.block), x.dtype), total
+    return PackedTensor(plain_storage(codes, scales, target.block, rotation), x.dtype), total
 
 
 def silu_mul_quantize(
@@ -236,12 +249,13 @@ def silu_mul_quantize(
     *,
     scale: float | Tensor | None = None,
     amax_limit: float | None = None,
+    rotation: int | None = None,
 ) -> PackedTensor:
     """`quantize(silu(gate) * up)`, computed in float32 and in one pass over memory."""
     gate, up = _values(gate, "gate"), _values(up, "up")
-    target = Target.checked(gate, _format(dtype, gate), block, scale, amax_limit)
+    target = Target.checked(gate, _format(dtype, gate), block, scale, amax_limit, rotation)
     codes, scales = silu_ops.silu_mul_quantize(gate.detach(), up.detach(), target)
-    return PackedTensor(plain_storage(codes, scales, target.block), gate.dtype)
+    return PackedTensor(plain_storage(codes, scales, target.block, rotation), gate.dtype)
 
 
 def multiply(
@@ -252,7 +266,7 @@ def multiply(
     fast_accum: bool = False,
 ) -> Tensor:
     """`linear` with a float result, for callers that already hold the weight's storage."""
-    operand, scale, block = _operand(x)
+    operand, scale, block = _operand(x, weight)
     if bias is not None and type(bias) is not torch.nn.Parameter:
         bias = _values(bias, "bias")
     return linear_ops.linear(operand, scale, block, weight, bias, out_dtype or x.dtype, fast_accum)
@@ -261,9 +275,9 @@ def multiply(
 def explain_linear(
     x: Tensor, w: object, bias: Tensor | None, out_dtype: torch.dtype | None, fast_accum: bool
 ) -> str:
-    operand, _, block = _operand(x)
     w = _packed("w", w)
     weight = oriented(w)
+    operand, _, block = _operand(x, weight)
     dtype = _output_dtype(out_dtype, x)
     if len(weight.shape) == 3:  # the offsets' values have no part in the choice
         offsets = weight.packed.new_empty(weight.shape[0], dtype=torch.int32)
@@ -279,13 +293,18 @@ def _output_dtype(out_dtype: torch.dtype | str | None, x: Tensor) -> torch.dtype
     return _format(out_dtype, x).dtype if isinstance(out_dtype, str) else out_dtype or x.dtype
 
 
-def _operand(x: Tensor) -> tuple[Tensor, Tensor | None, Block | None]:
+def _operand(x: Tensor, weight: Storage) -> tuple[Tensor, Tensor | None, Block | None]:
     """An input as floats, or as codes with their scales and block."""
     if not isinstance(x, PackedTensor):
         return check_tensor("x", x), None, None
-    stored = oriented(x)
-    if stored.scale is None:
+    if x._scale is None or not can_orient(x):
         return x.dequantize(x.dtype), None, None
+    stored = oriented(x)
+    if stored.spec.rotation != weight.spec.rotation:
+        raise ValueError(
+            f"x has rotation={stored.spec.rotation}, but w has rotation={weight.spec.rotation}; "
+            "quantize both with the same one, or pass x as floats"
+        )
     return stored.codes, *linear_ops.matrix_scales(stored)
 
 

@@ -25,7 +25,7 @@ from riffle8.functional import multiply
 from riffle8.lent_values import run_on_values, store_own_write
 from riffle8.ops.quantize import quantize
 from riffle8.ops.storage import TENSOR_FIELDS, Storage, plain_storage
-from riffle8.tensor import PackedTensor, ViewOrWriteError, oriented, storage_of, view_of
+from riffle8.tensor import PackedTensor, ViewOrWriteError, can_orient, oriented, storage_of, view_of
 
 aten = torch.ops.aten
 
@@ -78,14 +78,15 @@ PackedTensor._run_on_values = staticmethod(run_on_values)
 # Products
 
 
-def _is_weight(w: object) -> bool:
-    return isinstance(w, PackedTensor) and len(w._stored_shape) == 2
+def _is_weight(w: object, transpose: bool = True) -> bool:
+    """Whether `linear` takes it, or its transpose, which is what most of torch's products ask."""
+    return isinstance(w, PackedTensor) and len(w._stored_shape) == 2 and can_orient(w, transpose)
 
 
 @_function(F.linear)
 @_operator(aten.linear.default)
 def _linear(input: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Any:
-    if not _is_weight(weight):
+    if not _is_weight(weight, transpose=False):
         return NotImplemented
     return multiply(input, oriented(weight), bias)
 
@@ -186,6 +187,8 @@ def _copy(
     if dtype not in FLOAT_DTYPES:
         return NotImplemented
     transposed = q._transposed and memory_format != torch.contiguous_format
+    if not (transposed or can_orient(q)):
+        return NotImplemented
     stored = storage_of(q) if transposed else oriented(q)
     stored = stored.moved_to(q.device if device is None else device)
     if stored.scale is None and dtype in HALF_DTYPES:
@@ -202,7 +205,7 @@ def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     target, source = storage_of(q), torch.as_tensor(source)
     values = None
     if isinstance(source, PackedTensor):
-        if source.shape == q.shape:
+        if source.shape == q.shape and can_orient(source, q._transposed):
             values = _same_format_values(oriented(source, transpose=q._transposed), target)
         if values is None:
             source = source.dequantize()
@@ -219,12 +222,14 @@ def _copy_into(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 
 def _same_format_values(source: Storage, target: Storage) -> Storage | None:
-    """`source` in the target's dialect and block, if it has the target's format.
+    """`source` in the target's dialect and block, if it has the target's format and rotation.
 
     Its static input scale comes along, and its codes stay wherever the blocks allow.
     """
     have, want = FORMATS.get(source.packed.dtype), FORMATS.get(target.packed.dtype)
     if have is None or want is None or have.in_dialect(fnuz=want.is_fnuz) != want:
+        return None
+    if source.spec.rotation != target.spec.rotation:
         return None
     source = source.in_dialect(want)
     extents = list(zip(target.shape, source.block, target.block, strict=True))
@@ -247,7 +252,8 @@ def _quantized_like(values: Tensor, target: Storage) -> Storage:
     if format is None:
         return plain_storage(values.to(target.packed.dtype), None, target.block)
     floats = values if values.is_floating_point() else values.float()
-    return plain_storage(*quantize(floats, format, target.block), target.block)
+    block, rotation = target.block, target.spec.rotation
+    return plain_storage(*quantize(floats, format, block, rotation=rotation), block, rotation)
 
 
 # Gradients

@@ -10,6 +10,8 @@ from riffle8.blocks import Block, ceil_div, rows_per_scale
 from riffle8.formats import FORMATS, Format, dtype_name
 from riffle8.hardware import Capabilities
 from riffle8.layouts import Layout
+from riffle8.pages import KEY_ROTATION
+from riffle8.rotation import rotated_columns
 
 # "computed" from the data, "given" to `quantize`, or the "static" scale of an InputRule.
 # With "none", a fused operation leaves its result in floats, and the format plays no part.
@@ -30,6 +32,7 @@ class QuantizeProblem:
     amax_limit: bool = False
     masks_rows: bool = False
     stochastic: bool = False
+    rotation: int | None = None
 
     @property
     def rows(self) -> int:
@@ -46,6 +49,14 @@ class QuantizeProblem:
     @property
     def block_columns(self) -> int:
         return min(self.block[-1], self.columns)
+
+    @property
+    def groups_per_row(self) -> int:
+        return ceil_div(self.columns, self.block_columns)
+
+    @property
+    def rotated_columns(self) -> int:
+        return rotated_columns(self.columns, self.rotation)
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -65,6 +76,7 @@ class QuantizeProblem:
         return (
             f"quantize {dtype_name(self.dtype)} {list(self.shape)} to {self.format.name}, "
             f"{self.scaling} scales for blocks of {self.block}"
+            + (f", rotated by {self.rotation}" if self.rotation else "")
         )
 
 
@@ -240,6 +252,7 @@ class DequantizeProblem:
     format: Format
     block: Block
     dtype: torch.dtype
+    rotation: int | None = None
 
     def __str__(self) -> str:
         return f"dequantize {self.format.name} {list(self.shape)} in blocks of {self.block}"
@@ -306,13 +319,22 @@ class AttendProblem:
     has_query_scale: bool = False
     has_starts: bool = False
     has_mask: bool = False
+    quantized: bool = False  # the pages hold INT8 codes
 
     @property
     def hardware(self) -> Capabilities:
         return self.rotary.hardware
 
+    @property
+    def key_quantizer(self) -> QuantizeProblem:
+        """For one head, once its mean is taken off. A value's is the same, without the rotation."""
+        shape, int8 = (1, self.rotary.heads.head_size), FORMATS[torch.int8]
+        return QuantizeProblem(
+            self.hardware, shape, torch.float32, int8, shape, rotation=KEY_ROTATION
+        )
+
     def __str__(self) -> str:
-        return f"{self.rotary}, and attend"
+        return f"{self.rotary}, and attend{' to INT8 keys and values' * self.quantized}"
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from riffle8.ops.arguments import check_float_dtype
 from riffle8.ops.dequantize import dequantize
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import TENSOR_FIELDS, Spec, Storage, plain_storage
+from riffle8.rotation import check_rotation
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2  # which adds the rotation. A tensor without one is still written as version 1
 
 
 class ViewOrWriteError(TypeError):
@@ -81,7 +82,7 @@ class PackedTensor(Tensor):
 
     @property
     def codes(self) -> Tensor:
-        """The elements in logical order, whatever the layout."""
+        """The elements in logical order, whatever the layout. Rotated, if the tensor is."""
         codes = storage_of(self).codes
         return codes.mT if self._transposed else codes
 
@@ -99,6 +100,11 @@ class PackedTensor(Tensor):
     def block(self) -> Block:
         block = storage_of(self).block
         return block[:-2] + block[:-3:-1] if self._transposed else block
+
+    @property
+    def rotation(self) -> int | None:
+        """How long the runs are that were rotated before rounding, if any were."""
+        return self._spec.rotation
 
     @property
     def layout_name(self) -> str:
@@ -120,9 +126,10 @@ class PackedTensor(Tensor):
         return values.mT if self._transposed else values
 
     def __repr__(self) -> str:  # type: ignore[override]
+        rotation = f"rotation={self.rotation}, " if self.rotation else ""
         return (
             f"PackedTensor(shape={tuple(self.shape)}, dtype={dtype_name(self.dtype)}, "
-            f"codes={dtype_name(self._packed.dtype)}, block={self.block}, "
+            f"codes={dtype_name(self._packed.dtype)}, block={self.block}, {rotation}"
             f"layout={self.layout_name!r}, device='{self.device}')"
         )
 
@@ -180,7 +187,7 @@ class PackedTensor(Tensor):
         codes = _without_neighbours(stored.codes)
         # docs/architecture.md describes this record. Every later release must read it.
         record = {
-            "version": PICKLE_VERSION,
+            "version": 1,
             "codes": codes.view(torch.uint8) if stored.scale is not None else codes,
             "format": dtype_name(stored.packed.dtype),
             "scale": None if stored.scale is None else _without_neighbours(stored.scale),
@@ -196,6 +203,8 @@ class PackedTensor(Tensor):
             "parameter": _is_parameter(self),
             "requires_grad": self.requires_grad,
         }
+        if self.rotation is not None:
+            record |= {"version": PICKLE_VERSION, "rotation": self.rotation}
         return rebuild_packed_tensor, (record,)
 
 
@@ -223,6 +232,11 @@ def oriented(q: PackedTensor, transpose: bool = False) -> Storage:
     return stored if q._transposed == transpose else stored.transposed()
 
 
+def can_orient(q: PackedTensor, transpose: bool = False) -> bool:
+    """A rotation ties the codes to the axis along which it ran."""
+    return q._transposed == transpose or q._spec.rotation is None
+
+
 def view_of(q: PackedTensor, transpose: bool = False) -> PackedTensor:
     # A view takes its base's version counter, so it is an inference tensor only if that is.
     inference = q.is_inference()
@@ -239,7 +253,8 @@ def rebuild_packed_tensor(record: dict[str, Any]) -> PackedTensor:
             f"formats up to {PICKLE_VERSION}; upgrade riffle8"
         )
     codes = record["codes"].view(getattr(torch, record["format"])).contiguous()
-    stored = plain_storage(codes, record["scale"], record["block"])
+    rotation = check_rotation(record.get("rotation"))
+    stored = plain_storage(codes, record["scale"], record["block"], rotation)
     stored = stored._replace(
         spec=stored.spec._replace(
             input_block=record["input_block"],

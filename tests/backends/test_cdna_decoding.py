@@ -5,7 +5,14 @@ import torch
 
 from riffle8.ops.rotary import rotary
 from tests.backends.test_cdna_models import launched
-from tests.support.decoding_ops import AttendCase, Attending, DeltaStep, HeadCase, exact_heads
+from tests.support.decoding_ops import (
+    AttendCase,
+    Attending,
+    AttendingToCodes,
+    DeltaStep,
+    HeadCase,
+    exact_heads,
+)
 
 pytest.importorskip("triton")
 
@@ -28,8 +35,9 @@ def first_by_default(first, *others):
     ),
     ids=str,
 )
-def test_attention(amd, case):
-    step = Attending(case, "cpu")
+@pytest.mark.parametrize("kind", [Attending, AttendingToCodes], ids=["floats", "int8"])
+def test_attention(amd, kind, case):
+    step = kind(case, "cpu")
     step.check(step.run())
     assert launched(amd) == {"attend"}
 

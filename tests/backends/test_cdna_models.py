@@ -33,6 +33,7 @@ def launched(amd):
     [
         ("fp8", "row", BF16, {}),
         ("int8", (1, 64), F32, {"amax_limit": 2.0}),
+        ("int8", "row", BF16, {"rotation": 64}),
         pytest.param("fp8", (32, 128), BF16, {}, marks=matrix),
         pytest.param("fp8", "tensor", F16, {"rows": 1}, marks=matrix),
         pytest.param("fp8", "tensor", BF16, {"scale": 0.004}, marks=matrix),

@@ -50,8 +50,12 @@ def rows(m, dtype=E4M3, k=4096, **changes):
     return replace(QuantizeProblem(H100, (m, k), BF16, FORMATS[dtype], (1, k)), **changes)
 
 
-def fused(m, dtype=E4M3, k=4096):
-    return QuantizeLinearProblem(rows(m, dtype, k), product(m, dtype, k=k))
+def rotated(m, k=4096):
+    return rows(m, INT8, k, rotation=64)
+
+
+def fused(m, dtype=E4M3, k=4096, **changes):
+    return QuantizeLinearProblem(rows(m, dtype, k, **changes), product(m, dtype, k=k))
 
 
 def turning(heads, batch=1, tokens=1):
@@ -67,7 +71,7 @@ def attending(heads, batch=1, sinks_dtype=None, **options):
 FP8_WGMMA, INT8_WGMMA = r"wgmma\S+f32\.e4m3\.e4m3", r"wgmma\S+s32\.s8\.s8"
 BLOCKS = {"x_block": (1, 128), "w_block": (128, 128)}
 WEIGHT_ONLY = {"x_dtype": BF16, "x_block": None}
-WIDE_LOAD = r"ld\.global\.v4"
+WIDE_LOAD, SHUFFLE = r"ld\.global\.v4", r"shfl\.sync\.bfly"
 FP8_OUTPUT = r"cvt\.rn\.satfinite\.e4m3x2\.f32"
 HEADS = Heads(32, 8, 128, 4096, 5120, 6144)
 WIDE_HEADS = Heads(16, 4, 256, 8192, 9216, 10240, 1e-6, gated=True)
@@ -97,6 +101,27 @@ CASES = [
         "gpu.add_rmsnorm_quantize",
         NormQuantizeProblem(rows(1, scaling="none"), BF16, None, True),
         WIDE_LOAD,
+    ),
+    ("gpu.quantize", rotated(8192), WIDE_LOAD),
+    ("gpu.quantize", rotated(1, 200), SHUFFLE),
+    ("gpu.add_rmsnorm_quantize", NormQuantizeProblem(rotated(8192), BF16, None, True), WIDE_LOAD),
+    ("gpu.silu_mul_quantize", SiluQuantizeProblem(rotated(4096, 14336), 28672), WIDE_LOAD),
+    ("gpu.scatter_quantize", ScatterQuantizeProblem(rotated(1, 2048), 8), WIDE_LOAD),
+    (
+        "gpu.dequantize",
+        DequantizeProblem(H100, (64, 128), FORMATS[INT8], (1, 128), BF16, 64),
+        SHUFFLE,
+    ),
+    ("hopper.quantize_linear_small_m", fused(1, INT8, 14336, rotation=64), INT8_WGMMA),
+    ("hopper.quantize_linear_small_m", fused(4, INT8, 1000, rotation=64), INT8_WGMMA),
+    *(
+        ("gpu.attend", problem, r"(?s)cp\.async.+mma\S+s8.+mma\S+f32\.f16")
+        for batch in (1, 128)
+        for problem in (
+            attending(HEADS, batch, quantized=True),
+            attending(WIDE_HEADS, batch, softcap=50.0, quantized=True),
+            attending(NARROW_HEADS, batch, BF16, window=128, quantized=True),
+        )
     ),
     ("gpu.rotary", turning(HEADS, tokens=100), WIDE_LOAD),
     *(

@@ -138,6 +138,8 @@ def test_loading_and_converting_name_what_stays_float_too(tmp_path, riffle8):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "mamba", "dbrx", "ergo"])
 def test_skipping_everything_is_no_cause_for_a_warning(family):
+    if family not in every_model.CAUSAL_TYPES:
+        pytest.skip("this release of transformers lacks the family")
     model = every_model.build(family)
     with warnings.catch_warnings(action="error"):
         r8.quantize_model(model, skip=["*"])

@@ -101,6 +101,7 @@ def assert_equal(actual, expected):
 
 def assert_same_packed(actual, expected):
     assert (actual.shape, actual.block) == (expected.shape, expected.block)
+    assert actual.rotation == expected.rotation
     assert same_bits(actual.codes, expected.codes)
     assert_equal(actual.scale, expected.scale)
 
@@ -127,12 +128,21 @@ def oracle_quantize(x, dtype, block, amax_limit=np.inf):
     return torch.from_numpy(codes), torch.from_numpy(scales)
 
 
+def exact_rotation(x):
+    """In float64, by the matrix as docs/numerics.md defines it."""
+    signs = [[(-1.0) ** (row & column).bit_count() for column in range(64)] for row in range(64)]
+    matrix, whole = x.new_tensor(signs, dtype=torch.float64) / 8, x.shape[-1] // 64 * 64
+    runs = x[..., :whole].double().unflatten(-1, (whole // 64, 64)) @ matrix
+    return torch.cat((runs.flatten(-2), x[..., whole:].double()), -1)
+
+
 def exact_values(q):
     """A PackedTensor's values in float64, from its codes and scales alone."""
     scale = q.scale.double()
     for axis, extent in enumerate(q.block):
         scale = scale.index_select(axis, torch.arange(q.shape[axis], device=q.device) // extent)
-    return q.codes.float().double() * scale
+    values = q.codes.float().double() * scale
+    return exact_rotation(values) if q.rotation else values
 
 
 def relative_error(actual, expected):

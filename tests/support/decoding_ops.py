@@ -12,8 +12,9 @@ from riffle8.ops.arguments import form_of
 from riffle8.ops.attend import Scoring, Sight
 from riffle8.ops.gated_delta import gated_delta, plan_delta
 from riffle8.ops.rotary import Angles, HeadInputs
-from riffle8.pages import PAGE_TOKENS, Slab, page_table
+from riffle8.pages import PAGE_TOKENS, Slab, gathered, page_table
 from riffle8.problem import DeltaHeads, Heads
+from tests.support import exact_rotation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,18 +149,21 @@ class Attending:
         return attend_ops.plan(self.projected, self.inputs, self.scoring, self.sight).kernel
 
     def check(self, result):
-        case, length = self.case, self.case.length
-        q, *new, gates = exact_heads(self.projected, self.inputs)
+        length = self.case.length
+        _, *new, _ = exact_heads(self.projected, self.inputs)
         expected_cache = self.cached.clone()
         expected_cache[:, :, :, length] = torch.stack(new)[:, :, :, 0]
         for slab in self.slabs:
             wanted = expected_cache[:, :, :, slab.first : slab.end]
             found = torch.stack(slab.between(slab.first, slab.end))
             torch.testing.assert_close(found, wanted, equal_nan=True)
-        assert not self.sight.counters.any()
+        assert_rounded(*self._beside_exact(result, expected_cache[:, :, :, : length + 1]))
 
-        held = expected_cache[:, :, :, : length + 1].double().nan_to_num()
-        keys, values = held.repeat_interleave(case.group, 2)
+    def _beside_exact(self, result, held):
+        case, length = self.case, self.case.length
+        q, _, _, gates = exact_heads(self.projected, self.inputs)
+        assert not self.sight.counters.any()
+        keys, values = held.double().nan_to_num().repeat_interleave(case.group, 2)
         logits = q.to(case.dtype).double() @ keys.mT * self.scoring.scale
         if case.query_scale:
             logits *= self.scoring.query_scale.view(-1, 1, 1, 1)
@@ -173,12 +177,54 @@ class Attending:
             / (weights.sum(-1, True) + sink)
             * (gates.sigmoid() if case.gated else 1)
         )
-        assert_rounded(result.view(exact.shape), exact)
+        return result.view(exact.shape), exact
 
 
-def assert_rounded(actual, exact):
+class AttendingToCodes(Attending):
+    """The same over an 8-bit cache, whose tokens' values differ in size by a factor of 1000."""
+
+    def __init__(self, case, device):
+        super().__init__(case, device)
+        self.sight = self.sight._replace(quantized=True)
+        self.mean = case.floats(device, case.batch, case.key_heads, 1, case.size)
+        for index, (first, end, *floats, _, _) in enumerate(self.slabs):
+            scales = [each.float().abs().amax(3, True) / 127 for each in floats]
+            codes = [
+                (x / s).nan_to_num(99).round().char() for x, s in zip(floats, scales, strict=True)
+            ]
+            scales[1] *= 1e-3 ** torch.rand_like(scales[1])
+            self.slabs[index] = Slab(first, end, *codes, *scales)
+        self.before = [[each.clone() for each in slab.parts] for slab in self.slabs]
+        self.table = page_table(self.slabs, self.mean).to(device)
+
+    def check(self, result):
+        length, first = self.case.length, self.slabs[0].first
+        for slab, before in zip(self.slabs, self.before, strict=True):
+            is_old = torch.arange(slab.keys.shape[2]) + slab.first != length
+            found, wanted = ([x[:, :, is_old] for x in each] for each in (slab.parts, before))
+            torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+        parts = gathered(self.slabs, first, length + 1)
+        stored = torch.stack(parts[:2]).double() * torch.stack(parts[2:])
+        _, key, value, _ = exact_heads(self.projected, self.inputs)
+        new = torch.stack((exact_rotation(key - self.mean), value))
+        step, own = (
+            new.abs().amax(-1, True).clamp_min(2.0**-96) / 127,
+            2 * torch.finfo(self.case.dtype).eps,
+        )
+        torch.testing.assert_close(
+            torch.stack(parts[2:])[..., -1:, :].double(), step, rtol=own + 1e-6, atol=0
+        )
+        assert ((stored[..., -1:, :] - new).abs() <= step * (0.501 + 64 * own)).all()
+
+        held = torch.stack((exact_rotation(stored[0]) + self.mean, stored[1]))
+        # On a GPU the softmax's weights are float16, whatever the model's dtype.
+        assert_rounded(*self._beside_exact(result, F.pad(held, (0, 0, first, 0))), least=1e-3)
+
+
+def assert_rounded(actual, exact, least=2e-5):
     """Within a few roundings to its type, for each row and for the worst element."""
-    bound, error = max(2 * torch.finfo(actual.dtype).eps, 2e-5), actual.double() - exact
+    bound, error = max(2 * torch.finfo(actual.dtype).eps, least), actual.double() - exact
     assert (error.norm(dim=-1) <= bound * exact.norm(dim=-1)).all()
     assert error.abs().max() <= bound * exact.abs().max()
 

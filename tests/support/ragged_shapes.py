@@ -18,7 +18,7 @@ from riffle8.ops import experts
 from riffle8.ops.rotary import rotary
 from riffle8.ops.target import Target
 from tests.support import E4M3, E5M2, core_builds, relative_error, use_core
-from tests.support.decoding_ops import AttendCase, Attending, DeltaStep, HeadCase
+from tests.support.decoding_ops import AttendCase, Attending, AttendingToCodes, DeltaStep, HeadCase
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 SIZES = [(1, 1, 1), (1, 33, 67), (2, 7, 130), (3, 65, 19), (4, 31, 261), (7, 40, 70), (29, 45, 133)]
@@ -42,7 +42,8 @@ def calls():
     for (m, n, k), (format, block, rule) in itertools.product(SIZES, WEIGHTS):
         dtype = random.choice(FLOATS)
         x, bias = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype)
-        w = r8.preshuffle(r8.quantize(torch.randn(n, k), format, block), "cpu").with_inputs(rule)
+        codes = r8.quantize(torch.randn(n, k), format, block, rotation=random.choice((None, 64)))
+        w = r8.preshuffle(codes, "cpu").with_inputs(rule)
         out_dtype = (torch.float32, dtype)[m % 2]
         bound = max(torch.finfo(out_dtype).eps, 1e-5)
         yield lambda x=x, w=w, b=bias, to=out_dtype: [r8.linear(x, w, b, out_dtype=to)], bound
@@ -77,7 +78,7 @@ def calls():
 def experts_call(m, n, k, format, block, rule):
     x, logits = torch.randn(m, k), torch.randn(m, 5)
     w = r8.preshuffle(r8.quantize(torch.randn(4, n, k), format, block), "cpu").with_inputs(rule)
-    target = Target(torch.int8, (7,), "computed", None, None)
+    target = Target(torch.int8, (7,), "computed", None, 64, None)
 
     def run():
         weights, choices = experts.route(logits, 3, True, torch.float32)
@@ -92,7 +93,8 @@ def experts_call(m, n, k, format, block, rule):
 def check_decoding():
     for (size, turned), dtype, group in zip(_HEAD_SIZES, FLOATS, (1, 7, 3), strict=True):
         case = AttendCase(3, 2, group, size, turned, dtype, norms=True, length=261, padded=True)
-        for each in (Attending(case, "cpu"), DeltaStep("cpu", 2, 3, group, size, turned, dtype)):
+        steps = Attending(case, "cpu"), AttendingToCodes(case, "cpu")
+        for each in (*steps, DeltaStep("cpu", 2, 3, group, size, turned, dtype)):
             each.check(each.run())
 
 

@@ -223,7 +223,8 @@ class _Plan:
 
         def step(writer: CheckpointWriter) -> None:
             values = stored.mapped().to(self._device, self._dtype)
-            weight = quantize(values.t() if transposed else values, scheme.dtype, scheme.block)
+            matrix = values.t() if transposed else values
+            weight = quantize(matrix, scheme.dtype, scheme.block, rotation=scheme.rotation)
             writer.add_layer(
                 name, alias or name, weight.with_inputs(scheme.inputs), transposed=transposed
             )

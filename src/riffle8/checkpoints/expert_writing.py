@@ -35,6 +35,7 @@ def write_experts(
     """stacks: those of the module `name`, as `[E, parts * N, K]`."""
     module = model.get_submodule(name)
     forms, is_read = stack_forms(module), matrix_names(model, f"{name}.down_proj")[1]
+    compact = compact or any(each.rotation for each in stacks.values())  # for no other reader
     if not (is_read or compact) and (schemes := _schemes_that_restore(module, stacks)):
         for kind, stack in stacks.items():
             floats = forms[kind].turned(stack.dequantize(stack.dtype))

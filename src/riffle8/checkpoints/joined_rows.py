@@ -43,7 +43,8 @@ class JoinedRows:
             block = "row"
         elif torch.equal(scale[::height].repeat_interleave(height, 0)[: len(rows)], scale):
             scale, block = scale[::height], (height, width)  # no block was cut
-        weight = from_codes(codes.view(parts[0].codes.dtype), scale, block, dtype=dtype)
+        codes, rotation = codes.view(parts[0].codes.dtype), parts[0].rotation
+        weight = from_codes(codes, scale, block, dtype=dtype, rotation=rotation)
         weight = weight.with_inputs(common_rule({each.inputs for each in parts}))
         return weight if cut is None else PackedTensor(cut_storage(storage_of(weight), cut), dtype)
 

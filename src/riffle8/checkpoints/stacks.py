@@ -88,7 +88,8 @@ class CodeStack:
                     scale = matrix.scale.new_empty((len(self.matrices), *matrix.scale.shape))
                 codes[index], scale[index] = matrix.packed, matrix.scale
                 rules.add(matrix.rule)
-        stored = plain_storage(codes, scale, block_of_each(matrix.spec.block, matrix.shape))
+        block = block_of_each(matrix.spec.block, matrix.shape)
+        stored = plain_storage(codes, scale, block, matrix.spec.rotation)
         return join_matrices(PackedTensor(stored, dtype), self.parts).with_inputs(
             common_rule(rules)
         )

@@ -15,14 +15,16 @@ from riffle8.convert.scheme import Scheme
 from riffle8.functional import from_codes
 from riffle8.nn.stored_scales import (
     INPUT_SCALES,
+    ROTATION,
     WEIGHT_SCALES,
     fits_grid,
+    stored_rotation,
     weight_scale,
     widen_scale,
 )
-from riffle8.ops.cuts import Cut
+from riffle8.ops.cuts import Cut, cut_storage
 from riffle8.ops.input_rule import InputRule
-from riffle8.tensor import PackedTensor
+from riffle8.tensor import PackedTensor, storage_of
 
 _CPU = torch.device("cpu")
 
@@ -36,6 +38,7 @@ class StoredLayer:
     weight_zero_point: StoredTensor | None
     input_scale: StoredTensor | None
     input_zero_point: StoredTensor | None
+    rotation: StoredTensor | None
 
     @property
     def weight_name(self) -> str:
@@ -73,6 +76,10 @@ class StoredLayer:
                 f"{self.codes} is {self.codes.dtype_code}, but the configuration says "
                 f"{scheme.dtype}"
             )
+        if scheme.rotation and self.rotation is None:
+            raise _lacks(self.codes, f"{self.name}.{ROTATION}")
+        if self.rotation is not None and not scheme.rotation:
+            raise CheckpointError(f"{self.rotation} marks rotated codes, but their format does not")
         # Mistral's block checkpoints hold input scales that their configuration does not use.
         is_spare = self.input_scale is not None and self.input_scale.name.endswith(".qscale_act")
         if is_spare and isinstance(scheme.block, tuple) and not scheme.static:
@@ -99,6 +106,9 @@ class StoredLayer:
     ) -> PackedTensor:
         """The weight as `[N, K]` in the plain layout. `transposed`: it is stored as `[K, N]`."""
         assert cut is None or not transposed
+        if cut is not None and cut.breaks(scheme.rotation):
+            whole = storage_of(self.read(scheme, device, dtype, None, transposed=False))
+            return PackedTensor(cut_storage(whole, cut), dtype)
         shape = self.shape[::-1] if transposed else self.shape
         grid = block_grid(shape, resolve_block(scheme.block, shape))
         if not fits_grid(self.scale.shape, grid):
@@ -117,10 +127,11 @@ class StoredLayer:
             if cut is not None:
                 scale, block = cut.scales(scale.reshape(grid), block, shape)
             scale = weight_scale(str(self.scale), scale, codes, block)
-            rule = self._input_rule(scheme, shape[1])
+            rule, mark = self._input_rule(scheme, shape[1]), self.rotation
+            rotation = None if mark is None else stored_rotation(str(mark), _single(mark))
         except ValueError as error:
             raise CheckpointError(str(error)) from error
-        return from_codes(codes, scale, block, dtype=dtype).with_inputs(rule)
+        return from_codes(codes, scale, block, dtype=dtype, rotation=rotation).with_inputs(rule)
 
     def _read_codes(self, device: torch.device, cut: Cut | None) -> Tensor:
         if self.codes.dtype_code != "I32":
@@ -187,7 +198,9 @@ def take_layer(weight: str, tensors: dict[str, StoredTensor]) -> StoredLayer:
         raise _lacks(codes, f"{name}{separator}weight_scale")
     take("input_scale_ub")  # FBGEMM's copy of a number that the configuration holds
     inputs = take(*INPUT_SCALES), take("input_zero_point")
-    return StoredLayer(name, codes, shape, scale, take("weight_zero_point"), *inputs)
+    return StoredLayer(
+        name, codes, shape, scale, take("weight_zero_point"), *inputs, take(ROTATION)
+    )
 
 
 def _single(stored: StoredTensor) -> Tensor:

@@ -56,7 +56,8 @@ def summarize(name_or_path: str) -> Summary:
     for layer in contents.layers.values():
         scheme = contents.scheme_of(layer)
         codes = dtype_name(layer.codes.dtype) if layer.codes.dtype else "int8"
-        alike[codes, _per(scheme.block), _inputs(scheme)].append(layer)
+        rotation = f", rotated by {scheme.rotation}" if scheme.rotation else ""
+        alike[codes, _per(scheme.block) + rotation, _inputs(scheme)].append(layer)
     schemes = [
         SchemeSummary(*key, sum(each.size for each in layers), [each.name for each in layers])
         for key, layers in alike.items()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from riffle8.blocks import Block, resolve_block
 from riffle8.checkpoints.errors import first_names
 from riffle8.checkpoints.files import CONFIG, write_json
-from riffle8.checkpoints.formats.compressed_tensors import FORMAT_VERSION, OWN_KEY
+from riffle8.checkpoints.formats.compressed_tensors import FORMAT_VERSION, OWN_KEY, ROTATED
 from riffle8.checkpoints.formats.description import WHOLE_ROW, Fields
 from riffle8.checkpoints.readers import layer_obstacles, model_obstacles
 from riffle8.checkpoints.shards import ShardWriter
@@ -23,11 +23,16 @@ from riffle8.convert.kept_layers import output_heads
 from riffle8.convert.scheme import Scheme
 from riffle8.convert.small_changes import DEQUANTIZED
 from riffle8.formats import FORMATS
+from riffle8.nn.stored_scales import ROTATION
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.storage import Storage
 from riffle8.tensor import PackedTensor, oriented
 
 _IN_EXPERTS = re.compile(r"(.*\.experts)(\..*)?")
+_ONLY_FOR_RIFFLE8 = (
+    "only riffle8 reads a rotated checkpoint, and other readers refuse it; 'fp8' is the scheme to "
+    "publish"
+)
 
 
 class CheckpointWriter:
@@ -69,6 +74,8 @@ class CheckpointWriter:
             parts["input_scale"] = stored.input_scale.view(1)
         if stored.input_zero_point is not None:
             parts["input_zero_point"] = stored.input_zero_point.view(1).to(torch.int8)
+        if scheme.rotation is not None:
+            parts[ROTATION] = stored.packed.new_full((1,), scheme.rotation, dtype=torch.int32)
         self._shards.add({f"{name}.{part}": tensor for part, tensor in parts.items()})
         self._layers[scheme] += dict.fromkeys((name, alias))
         self._disk_names[alias] = name
@@ -120,23 +127,29 @@ class CheckpointWriter:
         aliases = _in_other_classes(model, floats - embeddings)
         ignore = _ignore_entries(floats, aliases, set(scheme_of))
         quantization = self._quantization_config(ignore, set(named))
-        for message, names in self._notes.items():
-            if names:
-                warnings.warn(message.format(first_names(names)), stacklevel=3)
+        notes = [text.format(first_names(names)) for text, names in self._notes.items() if names]
+        for note in [_ONLY_FOR_RIFFLE8] if self._has_rotation else notes:
+            warnings.warn(note, stacklevel=3)
         # Last, so that a folder that was cut short is never taken for a checkpoint.
         fields = without_quantization(config) | {"quantization_config": quantization}
         fields.pop(DEQUANTIZED, None)
         write_json(self._folder / CONFIG, fields)
 
+    @property
+    def _has_rotation(self) -> bool:
+        return any(scheme.rotation for scheme in self._layers)
+
     def _quantization_config(self, ignore: list[str], heads: set[str]) -> Fields:
-        own: Fields = {"format_version": FORMAT_VERSION, "inputs": {}}
+        version = FORMAT_VERSION if self._has_rotation else 1
+        own: Fields = {"format_version": version, "inputs": {}}
 
         def group(name: str, scheme: Scheme, targets: list[str]) -> Fields:
             inputs, beyond_the_format = _input_arguments(scheme)
             own["inputs"] |= {name: beyond_the_format} if beyond_the_format else {}
             fields = {
                 "targets": targets,
-                "format": f"{_number_type(scheme)}-quantized",
+                "format": f"{_number_type(scheme)}-quantized"
+                + f"-{ROTATED}" * bool(scheme.rotation),
                 "weights": _arguments(scheme, dynamic=False) | _weight_strategy(scheme.block),
                 "input_activations": inputs,
                 "output_activations": None,
@@ -203,7 +216,8 @@ def written_scheme(stored: Storage) -> Scheme:
         rule = replace(rule, block=(1, WHOLE_ROW if isinstance(block, str) else block[1]))
     if rule is not None and isinstance(block, str) and rule.block == (1, k):
         rule = replace(rule, block=(1, WHOLE_ROW))
-    return Scheme("int8" if stored.packed.dtype == torch.int8 else "fp8", block, rule, static)
+    dtype = "int8" if stored.packed.dtype == torch.int8 else "fp8"
+    return Scheme(dtype, block, rule, static, rotation=stored.spec.rotation)
 
 
 def _number_type(scheme: Scheme) -> str:

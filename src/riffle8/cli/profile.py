@@ -55,6 +55,9 @@ def profile_command(
     weight_only: Annotated[bool, _flag("--weight-only", "x stays in floats.")] = False,
     static: Annotated[bool, _flag("--static", "x has one scale, fixed beforehand.")] = False,
     zero_point: Annotated[bool, _flag("--zero-point", "INT8 x has a zero point.")] = False,
+    rotation: Annotated[
+        int | None, typer.Option(help="64: x is rotated as it is quantized.")
+    ] = None,
     bias: Annotated[bool, _flag("--bias", "Add a bias.")] = False,
     amax: Annotated[bool, _flag("--amax", "Also find the result's largest magnitude.")] = False,
     fast_accum: Annotated[bool, _flag("--fast-accum", "Allow short FP8 accumulators.")] = False,
@@ -79,9 +82,8 @@ def profile_command(
     """Verify and time every kernel that can run a product, beside torch's own."""
     where = resolve_device(device)
     w_type = parse_dtype("--dtype", dtype, capabilities_of(where))
-    x_type = parse_dtype(
-        "--x-dtype", x_dtype or ("bf16" if weight_only else dtype), capabilities_of(where)
-    )
+    x_name = x_dtype or ("bf16" if weight_only or rotation else dtype)
+    x_type = parse_dtype("--x-dtype", x_name, capabilities_of(where))
     float_type = torch.bfloat16 if x_type in FORMATS else x_type
     out_type = (
         float_type
@@ -104,6 +106,7 @@ def profile_command(
             zero_point=zero_point,
             fast_accum=fast_accum,
             amax=amax,
+            rotation=rotation,
         )
         for weight_shape, rows in itertools.product(_shapes(n, k, shape), parse_sizes("--m", m))
     ]

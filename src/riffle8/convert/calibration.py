@@ -17,6 +17,7 @@ from riffle8.convert.witness import Witness
 from riffle8.formats import SMALLEST_AMAX, resolve_format
 from riffle8.hardware import uses_fnuz
 from riffle8.ops.input_rule import InputRule
+from riffle8.rotation import rotate
 
 Sample = Tensor | Mapping[str, object]
 Calibration = Iterable[Sample]
@@ -53,12 +54,18 @@ def calibrate(
             extremes[group.name] = extremes[group.name] / achieved
     if not scheme.needs_calibration:
         return {}
+    if scheme.rotation:  # the range of rotated inputs does not follow from that of their channels
+        with _evaluating(model), _input_extremes(groups, scheme.rotation) as extremes:
+            for run in runs:
+                run()
     ranges = {name: seen.amax(1).tolist() for name, seen in extremes.items()}
     return {name: _static_rule(scheme, -low, high, device) for name, (low, high) in ranges.items()}
 
 
 @contextlib.contextmanager
-def _input_extremes(groups: Sequence[WeightGroup]) -> Iterator[dict[str, Tensor]]:
+def _input_extremes(
+    groups: Sequence[WeightGroup], rotation: int | None = None
+) -> Iterator[dict[str, Tensor]]:
     """`[2, K]` for each weight: how far each of its inputs reaches below zero, and above."""
     extremes: dict[str, Tensor] = {}
     owner = {layer: group.name for group in groups for layer in group.layers}
@@ -66,7 +73,7 @@ def _input_extremes(groups: Sequence[WeightGroup]) -> Iterator[dict[str, Tensor]
     def observe(layer: nn.Module, args: tuple, kwargs: dict) -> None:
         x = first_input(args, kwargs)
         if x.numel():
-            x = x.reshape(-1, x.shape[-1])
+            x = rotate(x.reshape(-1, x.shape[-1]), rotation)
             seen = torch.stack((-x.amin(0), x.amax(0))).float().clamp_min(0.0)
             extremes[owner[layer]] = torch.maximum(seen, extremes.get(owner[layer], seen))
 

@@ -157,7 +157,8 @@ def _8_bit_class(module: Any) -> type[Experts]:
 def pack_stack(stack: Tensor, form: StackForm, scheme: Scheme) -> PackedTensor:
     """Static input scales are left out: an expert may meet few of the samples, or none."""
     matrices = as_matrices(stack, form.parts)
-    codes = quantize(matrices, scheme.dtype, block_of_each(scheme.block, matrices.shape[1:]))
+    block = block_of_each(scheme.block, matrices.shape[1:])
+    codes = quantize(matrices, scheme.dtype, block, rotation=scheme.rotation)
     return preshuffle(join_matrices(codes, form.parts).with_inputs(scheme.inputs))
 
 

@@ -22,6 +22,7 @@ from riffle8.convert.small_changes import (
 )
 from riffle8.formats import FLOAT_DTYPES
 from riffle8.hardware import default_device
+from riffle8.models.cache_setting import check_cache, set_cache
 from riffle8.models.fusion import fuse_model
 from riffle8.models.sharded_layers import is_sharded
 from riffle8.ops.input_rule import InputRule
@@ -36,6 +37,7 @@ def quantize_model(
     skip: Iterable[str] = (),
     fuse: bool = True,
     calibration: Calibration | None = None,
+    cache: str | None = None,
 ) -> ModelT:
     """Give the model's linear layers and experts 8-bit weights, in place, and return it.
 
@@ -46,11 +48,13 @@ def quantize_model(
     fuse: allow neighbouring operations to be merged into one kernel.
     calibration: sample inputs, each a tensor or a dict of keyword arguments. With them, outlying
         inputs are smoothed into the weights, and a static scheme gets its scales.
+    cache: "int8" stores the keys and values of a decoder's fused attention in 8 bits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if is_sharded(model):
         raise ValueError("the model is parallelized; quantize it first, or use r8.load(..., mesh=)")
+    check_cache(cache, fuse)
     first = next(model.parameters(), None)
     scheme = resolve_scheme(scheme, first.device if first is not None else default_device())
     if scheme.needs_calibration and calibration is None:
@@ -83,6 +87,7 @@ def quantize_model(
     remember_origin(model)
     if fuse:
         fuse_model(model)
+        set_cache(model, cache)
     guard_save_pretrained(model)
     forget_dequantized(experts.values())
     warn_of_lost_changes(model, expert_changes)

@@ -11,6 +11,7 @@ from riffle8.formats import resolve_format
 from riffle8.functional import preshuffle, quantize
 from riffle8.hardware import capabilities_of
 from riffle8.ops.input_rule import InputRule
+from riffle8.rotation import check_rotation
 from riffle8.tensor import PackedTensor
 
 
@@ -22,6 +23,7 @@ class Scheme:
     inputs: the rule for each layer's input; None leaves inputs in 16 bits.
     static: give each layer one fixed input scale, found by calibration.
     head: also quantize task heads, and the output head, which unties it from the embedding.
+    rotation: 64 rotates the weights and their inputs before rounding, as in `quantize`.
     """
 
     dtype: str | torch.dtype = "fp8"
@@ -29,9 +31,11 @@ class Scheme:
     inputs: InputRule | None = InputRule()  # noqa: RUF009  (frozen)
     static: bool = False
     head: bool = False
+    rotation: int | None = None
 
     def __post_init__(self) -> None:
         format = resolve_format(self.dtype, fnuz=False)
+        check_rotation(self.rotation)
         block = check_block(self.block)
         if isinstance(block, tuple) and len(block) > 2:
             raise ValueError(f"a weight is [N, K], so its block cannot be {block}")
@@ -50,13 +54,14 @@ class Scheme:
 
     def pack(self, weight: Tensor, inputs: InputRule | None = None) -> PackedTensor:
         """`weight` `[N, K]` under this scheme, with calibrated `inputs` if there are any."""
-        codes = quantize(weight, self.dtype, self.block)
+        codes = quantize(weight, self.dtype, self.block, rotation=self.rotation)
         return preshuffle(codes.with_inputs(inputs or self.inputs))
 
 
 SCHEMES = {
     "fp8": Scheme("fp8"),
     "int8": Scheme("int8"),
+    "int8-rotated": Scheme("int8", rotation=64),
     "fp8-block": Scheme("fp8", (128, 128)),
     "fp8-static": Scheme("fp8", static=True),
     "int8-static": Scheme("int8", static=True),

@@ -79,7 +79,8 @@ def changes_of(module: nn.Module) -> dict[str, Change]:
 def would_lose_change(group: WeightGroup, scheme: Scheme) -> bool:
     if (change := changes_of(group.layers[0]).get("weight")) is None:
         return False
-    rounded = quantize(group.as_matrix(group.weight.detach()), scheme.dtype, scheme.block)
+    matrix = group.as_matrix(group.weight.detach())
+    rounded = quantize(matrix, scheme.dtype, scheme.block, rotation=scheme.rotation)
     return change.is_undone_in(group.as_matrix(rounded))
 
 
@@ -87,7 +88,14 @@ def pack_unbiased(group: WeightGroup, scheme: Scheme, rule: InputRule | None) ->
     """As `scheme.pack`, but rounding stochastically, which keeps any change on average."""
     matrix = group.as_matrix(group.weight.detach())
     generator = torch.Generator(matrix.device).manual_seed(zlib.crc32(group.name.encode()))
-    codes = quantize(matrix, scheme.dtype, scheme.block, rounding="stochastic", generator=generator)
+    codes = quantize(
+        matrix,
+        scheme.dtype,
+        scheme.block,
+        rounding="stochastic",
+        generator=generator,
+        rotation=scheme.rotation,
+    )
     return preshuffle(codes.with_inputs(rule or scheme.inputs))
 
 

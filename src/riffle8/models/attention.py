@@ -22,7 +22,8 @@ from riffle8.ops.attend import Scoring, Sight, attend
 from riffle8.ops.rotary import Angles, HeadInputs, rotary
 from riffle8.ops.target import Target
 from riffle8.problem import Heads
-from riffle8.runtime.cache import Step
+from riffle8.runtime.quantized_cache import add_in_8_bits, can_quantize, is_quantized
+from riffle8.runtime.step import Step
 
 
 class Attention:
@@ -109,9 +110,8 @@ class Attention:
         if self._chunk is not None:
             starts = _once(call, "chunk starts", _chunk_starts, step, batch, self._chunk)
         counters = step.counters(batch * heads.query_heads)
-        sight = Sight(
-            step.position, counters, starts, step.mask, min(filter(None, windows), default=None)
-        )
+        window = min(filter(None, windows), default=None)
+        sight = Sight(step.position, counters, starts, step.mask, window, is_quantized(layer))
 
         query_scale = self._query_scale(call, 1)
         if query_scale is not None:
@@ -128,7 +128,9 @@ class Attention:
         if (scale := self._query_scale(call, projected.shape[1])) is not None:
             queries *= scale[:, :, None, None]
         options = call.options | self._options | {"position_ids": call.position_ids}
-        if call.cache is not None:
+        if call.quantizes_cache and can_quantize(call.cache, module.layer_idx):
+            keys, values = add_in_8_bits(call.cache, module.layer_idx, keys, values, call.is_text)
+        elif call.cache is not None:
             extras = {"kwargs": options} if cache_name(type(module)) == "cache" else {}
             keys, values = call.cache.update(keys, values, module.layer_idx, **extras)
 

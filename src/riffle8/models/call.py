@@ -3,14 +3,15 @@
 import functools
 import inspect
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from riffle8.ops.target import Target
-from riffle8.runtime.cache import CACHE_NAMES, Step
+from riffle8.runtime.cache import CACHE_NAMES
+from riffle8.runtime.step import Step
 
 
 class NotFusableError(Exception):
@@ -48,6 +49,8 @@ class Call:
     angles: dict[Hashable, Any]
     options: dict[str, Any]  # the caller's own, for whatever is called
     per_layer_inputs: Tensor | None = None
+    quantizes_cache: bool = False
+    is_text: Tensor | None = None  # for that: `[batch, past + tokens]`, False for padding
     shared: dict[Hashable, Any] = field(default_factory=dict)  # made by one layer for the rest
 
     def piece(self, start: int, end: int) -> "Call":
@@ -63,16 +66,14 @@ class Call:
             for each in (self.position_ids, self.per_layer_inputs)
         )
         angles = {key: cut(each) for key, each in self.angles.items()}
-        return Call(
-            self.dtype,
-            self.cache,
-            self.past + start,
-            None,
-            positions,
-            {},
-            angles,
-            self.options,
-            inputs,
+        return replace(
+            self,
+            past=self.past + start,
+            position_ids=positions,
+            angles=angles,
+            per_layer_inputs=inputs,
+            is_text=None if self.is_text is None else self.is_text[:, : self.past + end],
+            shared={},
         )
 
     def arguments_for(self, module: Any, place: Place) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from riffle8.models.attention import PAGED_IMPLEMENTATIONS, Attention
 from riffle8.models.call import Call, Place, require
 from riffle8.models.families import Family
 from riffle8.models.stages import Block, StageMaker
-from riffle8.runtime.cache import Step, is_default, is_pageable
+from riffle8.runtime.cache import is_default, is_pageable
+from riffle8.runtime.step import Step
 from riffle8.runtime.watch import why_not_stock
 
 PIECE_ROWS = 16384  # tokens of all sequences together; products are at full speed long before
@@ -69,6 +70,7 @@ class Decoder:
         cache: Any = None,
         use_cache: bool = False,
         per_layer_inputs: Tensor | None = None,
+        quantizes_cache: bool = False,
         **options: Any,
     ) -> tuple[Tensor, Any]:
         """The last hidden states, and the cache."""
@@ -86,6 +88,9 @@ class Decoder:
         position_ids, angles = self._angles(stack, x, position_ids)
         options["use_cache"] = use_cache
         call = Call(x.dtype, cache, past, None, position_ids, {}, angles, options, per_layer_inputs)
+        call.quantizes_cache = quantizes_cache and is_default(cache)
+        if call.quantizes_cache and _is_padding_mask(attention_mask, x, past):
+            call.is_text = attention_mask.to(x.device, torch.bool)
 
         pieces = min(ceil_div(x.shape[:2].numel(), PIECE_ROWS), x.shape[1] // 2)
         if pieces > 1 and self._can_split(x, attention_mask, call):
@@ -93,6 +98,10 @@ class Decoder:
         call.step = self._step(x, attention_mask, call)
         call.masks = self._masks(x, attention_mask, call)
         return self._run(x, call), cache
+
+    @property
+    def paged_layers(self) -> int:
+        return len(self._paged)
 
     def _run(self, x: Tensor, call: Call) -> Tensor:
         residual = None
@@ -145,7 +154,7 @@ class Decoder:
             return None if is_padding and mask is not step.model_mask else step
         if not (is_default(cache) and isinstance(call.past, int) and call.past):
             return None
-        if mask is not None and not (is_padding and mask.shape == (len(x), call.past + 1)):
+        if mask is not None and not _is_padding_mask(mask, x, call.past):
             return None
         layers = [cache.layers[each.number] for each in self._paged if each.number < len(cache)]
         are_alike = all(is_pageable(each) and each.get_seq_length() == call.past for each in layers)
@@ -174,7 +183,7 @@ class Decoder:
         pairs = zip(self._places, call.cache.is_sliding, strict=False)
         if any(slides and place.kind == "full_attention" for place, slides in pairs):
             return False
-        return mask is None or getattr(mask, "shape", None) == (len(x), call.past + x.shape[1])
+        return mask is None or _is_padding_mask(mask, x, call.past)
 
     def _run_in_pieces(self, x: Tensor, mask: Tensor | None, whole: Call, pieces: int) -> Tensor:
         """So that the memory for activations does not grow with the prompt."""
@@ -194,6 +203,10 @@ class Decoder:
                 call.masks["full_attention"] = causal_lower_right(end - start, length)
             result[:, start:end] = self._run(piece, call)
         return result
+
+
+def _is_padding_mask(mask: Any, x: Tensor, past: int | Tensor) -> bool:
+    return getattr(mask, "shape", None) == (len(x), past + x.shape[1])
 
 
 def _place(config: Any, family: Family, index: int) -> Place:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from riffle8.compat.modules import global_hook_tables
 from riffle8.compat.torch_internals import is_jit_tracing, is_transformed
+from riffle8.models.cache_setting import CACHE_SETTING
 from riffle8.models.call import NotFusableError, parameter_names, require
 from riffle8.models.decoder import Decoder
 from riffle8.models.families import FAMILIES
@@ -43,7 +44,9 @@ class FusedForward(StandIn):
         plan = None if is_traced else self.plan()
         if isinstance(plan, _Plan) and (inputs := self._inputs(plan, args, kwargs)):
             as_tuple = inputs.pop("return_dict") is False
-            hidden, cache = plan.decoder(stack, **inputs)
+            hidden, cache = plan.decoder(
+                stack, quantizes_cache=CACHE_SETTING in vars(stack), **inputs
+            )
             output = plan.verdict.output_type(hidden, **{plan.verdict.cache_field: cache})
             return output.to_tuple() if as_tuple else output
         return self._class.forward(stack, *args, **kwargs)

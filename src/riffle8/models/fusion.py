@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from riffle8.host_memory import release_freed_memory
+from riffle8.models.cache_setting import CACHE_SETTING, describe_cache
 from riffle8.models.families import FAMILIES
 from riffle8.runtime.stand_in import StandIn, remove_stand_ins
 
@@ -41,6 +42,7 @@ def unfuse_model(model: nn.Module) -> None:
 
         uncapture_steps(module)
         remove_stand_ins(module, FusedForward)
+        vars(module).pop(CACHE_SETTING, None)
 
 
 def is_fused(model: nn.Module) -> bool:
@@ -56,7 +58,7 @@ def explain_fusion(model: nn.Module) -> str:
     for _, module in _transformers_models(model):
         if describe := getattr(vars(module).get("forward"), "describe", None):
             lines.append(describe())
-    return "\n".join(lines)
+    return "\n".join((*lines, *describe_cache(model)))
 
 
 def _explain_stack(name: str, stack: nn.Module) -> Iterator[str]:

@@ -93,7 +93,8 @@ class Experts(nn.Module):
         if isinstance(down, Tensor):
             return text
         codes = dtype_name(down.packed.dtype)
-        return f"{text}, codes={codes}, block={down.block}, layout={down.spec.layout}"
+        text += f", codes={codes}, block={down.block}, layout={down.spec.layout}"
+        return f"{text}, rotation={down.spec.rotation}" if down.spec.rotation else text
 
 
 def _target(weight: Stack, x: Tensor) -> Target | None:

@@ -67,7 +67,8 @@ class Linear(nn.Linear):
         if not isinstance(self.weight, PackedTensor):
             return super().extra_repr()
         codes, layout = dtype_name(self.weight.packed.dtype), self.weight.layout_name
-        return f"{super().extra_repr()}, codes={codes}, block={self.weight.block}, layout={layout}"
+        text = f"{super().extra_repr()}, codes={codes}, block={self.weight.block}, layout={layout}"
+        return f"{text}, rotation={self.weight.rotation}" if self.weight.rotation else text
 
 
 class TransposedLinear(Linear):

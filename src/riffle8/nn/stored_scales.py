@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from riffle8.blocks import Block, block_grid, block_maximum, resolve_block
+from riffle8.rotation import FACTORS
 
 # All of them multiply, those called "inv" too.
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale", "scale_inv", "qscale_weight")
 INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+# Beside rotated codes, so that whoever takes the tensors without the configuration can tell.
+ROTATION = "weight_rotation"
 
 
 def fits_grid(shape: Sequence[int], grid: Sequence[int]) -> bool:
@@ -33,6 +36,13 @@ def widen_scale(name: str, stored: Tensor) -> Tensor:
     if len(bad):
         raise ValueError(f"{name} must be positive and finite, but holds {bad[0].item()}")
     return scale
+
+
+def stored_rotation(name: str, stored: Tensor) -> int:
+    if stored.numel() != 1 or stored.item() not in FACTORS:
+        sizes = " or ".join(map(str, FACTORS))
+        raise ValueError(f"{name} must hold the one number {sizes}, but holds {stored}")
+    return int(stored.item())
 
 
 def weight_scale(name: str, stored: Tensor, codes: Tensor, block: str | Block) -> Tensor:

@@ -10,8 +10,10 @@ from riffle8.formats import FORMATS, Format
 from riffle8.functional import from_codes
 from riffle8.nn.stored_scales import (
     INPUT_SCALES,
+    ROTATION,
     WEIGHT_SCALES,
     fits_grid,
+    stored_rotation,
     weight_scale,
     widen_scale,
 )
@@ -41,11 +43,16 @@ def take_stored_weight(state: dict[str, Any], prefix: str, current: PackedTensor
     codes = codes.t() if transposed else codes
     block = _block_of(state[name], matrix)
     scale = weight_scale(name, state.pop(name), codes, block)
-    weight: Any = from_codes(codes.to(current.device), scale, block, dtype=current.dtype)
+    mark = state.pop(f"{prefix}{ROTATION}", None)
+    rotation = None if mark is None else stored_rotation(f"{prefix}{ROTATION}", mark)
+    weight: Any = from_codes(
+        codes.to(current.device), scale, block, dtype=current.dtype, rotation=rotation
+    )
     rule, key = current.inputs, _first_key(state, prefix, INPUT_SCALES)
     is_static = rule is not None and rule.scale is not None
-    # An input scale is for one format. Left in `state`, it is reported as unexpected.
-    if rule and is_static and key and _format(codes) == _format(current.packed):
+    # An input scale is for one format and rotation. Left in `state`, it is reported as unexpected.
+    is_alike = (_format(codes), rotation) == (_format(current.packed), current.rotation)
+    if rule and is_static and key and is_alike:
         weight = weight.with_inputs(_take_static_rule(state, prefix, key, rule))
     return weight.t() if transposed else weight
 

@@ -30,12 +30,14 @@ class Sight(NamedTuple):
     starts: Tensor | None = None  # [batch] int64: nothing before is read
     mask: Tensor | None = None  # [batch, more than position] bool
     window: int | None = None  # counting the new token
+    quantized: bool = False  # the pages hold INT8 codes
 
 
 def plan(projected: Tensor, inputs: HeadInputs, scoring: Scoring, sight: Sight) -> Choice:
     options = (each is not None for each in (scoring.query_scale, sight.starts, sight.mask))
     numbers = scoring.scale, scoring.softcap, sight.window
-    return _plan(inputs.signature(projected), optional_form(scoring.sinks), *numbers, *options)
+    forms = inputs.signature(projected), optional_form(scoring.sinks)
+    return _plan(*forms, *numbers, *options, sight.quantized)
 
 
 @planned
@@ -59,7 +61,7 @@ def _run(
     inputs: HeadInputs,
     scoring: Scoring,
     sight: Sight,
-    table: Tensor,  # of slabs with the projection's dtype and batch, and room for the new token
+    table: Tensor,  # of slabs for the projection's dtype and batch, with room for the new token
 ) -> Tensor:
     out = _allocate(projected, inputs)
     operands = AttendOperands(scoring.query_scale, scoring.sinks, table, *sight[:4])

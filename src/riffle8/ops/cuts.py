@@ -1,6 +1,7 @@
 """Taking part of a weight in logical order, with the scales that its codes already have."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 
 from riffle8.blocks import Block, resolve_block
+from riffle8.formats import FORMATS
+from riffle8.ops.quantize import quantize
 from riffle8.ops.storage import Storage
+from riffle8.rotation import rotated_columns
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class Cut:
 
     def copy_of(self, whole: Tensor, device: torch.device) -> Tensor:
         return self.of(whole).to(device, copy=True, memory_format=torch.contiguous_format)
+
+    def breaks(self, rotation: int | None) -> bool:
+        """Whether the part's rotated runs would be others than they are in the whole."""
+        if self.axis != -1 or rotation is None or not rotated_columns(self.size, rotation):
+            return False
+        ends = [end for run in self.runs for end in (run.start, run.stop)]
+        return any(end % rotation for end in (ends[:-1] if ends[-1] == self.size else ends))
 
     def within_part(self, parts: int) -> "Cut":
         """Of an axis made of equal parts that are all cut alike: the cut of one part."""
@@ -71,6 +82,15 @@ def cut_storage(stored: Storage, cut: Cut) -> Storage:
     if stored.scale is None:
         return part
     scale, block = cut.scales(stored.scale, stored.spec.block, stored.shape)
+    if cut.breaks(rotation := stored.spec.rotation):
+        warnings.warn(
+            f"a rank's share of {cut.size} inputs ends inside a rotated run of {rotation}, so its "
+            "weights are rounded a second time; to avoid that, load the float checkpoint",
+            stacklevel=1,
+        )
+        values = cut.of(stored.dequantize(torch.float32))
+        codes, scale = quantize(values, FORMATS[part.packed.dtype], block, rotation=rotation)
+        part = part._replace(packed=codes)
     return part._replace(spec=part.spec._replace(block=block), scale=scale, code_sums=None)
 
 

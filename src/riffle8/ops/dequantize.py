@@ -23,9 +23,9 @@ def dequantize(stored: Storage, dtype: torch.dtype) -> Tensor:
 
 
 def plan(stored: Storage, dtype: torch.dtype) -> Choice:
-    device = stored.packed.device
+    device, format = stored.packed.device, FORMATS[stored.packed.dtype]
     problem = DequantizeProblem(
-        capabilities_of(device), stored.shape, FORMATS[stored.packed.dtype], stored.block, dtype
+        capabilities_of(device), stored.shape, format, stored.block, dtype, stored.spec.rotation
     )
     return _choose(problem, device)
 

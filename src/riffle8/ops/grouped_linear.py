@@ -13,7 +13,7 @@ from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import Form, check_float_dtype, form_of, kernel_dtype
 from riffle8.ops.choice import choose
 from riffle8.ops.definition import Gradient, define_operator, planned
-from riffle8.ops.linear import prepare_input, signature
+from riffle8.ops.linear import input_gradient, prepare_input, signature
 from riffle8.ops.linear_plan import ProductPlan, Signature, check, pose_problems
 from riffle8.ops.storage import Storage
 from riffle8.problem import GroupedLinearProblem, QuantizeProblem
@@ -59,7 +59,7 @@ def _plan(call: Signature, offsets: Form) -> ProductPlan:
     inputs, product = pose_problems(one, capabilities_of(call.x_device))
     multiply = choose(GroupedLinearProblem(product, experts), call.x_device)
     if inputs is None:
-        return ProductPlan(out_shape, out_dtype, multiply)
+        return ProductPlan(out_shape, out_dtype, multiply, float_rotation=call.float_rotation)
     if inputs.scaling == "computed" and inputs.block_rows != 1:
         inputs = replace(inputs, masks_rows=True)  # rows that no expert takes may hold anything
     quantize = choose(inputs, call.x_device)
@@ -119,7 +119,7 @@ def _multiply_back(grad: Tensor, offsets: Tensor, w: Storage) -> Tensor:
     for expert, rows in runs(offsets, len(grad)):
         scale = None if scales is None else scales[expert]
         one = Storage(w.shape[1:], spec, w.packed[expert], scale)
-        result[rows] = grad[rows] @ one.dequantize(grad.dtype)
+        result[rows] = input_gradient(grad[rows], one)
     return result
 
 

@@ -13,6 +13,7 @@ from riffle8.ops.definition import Gradient, define_operator, needs_gradient
 from riffle8.ops.linear_plan import ProductPlan, Signature, check, plan_linear
 from riffle8.ops.quantize import quantize
 from riffle8.ops.storage import Storage, sum_codes
+from riffle8.rotation import rotate
 from riffle8.tracing import is_traced
 
 
@@ -136,6 +137,8 @@ def prepare_input(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """x as the product reads it, its scale and zero point, and the sums of w that those need."""
     x, sums = kernel_input(x), None
+    if steps.float_rotation:
+        x = rotate(x, steps.float_rotation).to(x.dtype)
     if steps.quantize is None:
         return x, x_scale, None, None
     scale, zero_point = w.input_scale, w.input_zero_point
@@ -170,12 +173,18 @@ def _remember(
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
 
 
+def input_gradient(grad: Tensor, w: Storage) -> Tensor:
+    """`grad @ w`. The result is rotated back, as it is usually much smaller than the weight."""
+    as_stored = w._replace(spec=w.spec._replace(rotation=None))
+    return rotate(grad @ as_stored.dequantize(grad.dtype), w.spec.rotation).to(grad.dtype)
+
+
 def _gradients(ctx: Any, grad: Tensor, of_x: bool, of_bias: bool) -> tuple[Tensor | None, ...]:
     """Gradients pass straight through the rounding of x. The weight is frozen."""
     x_grad = bias_grad = None
     if of_x:
         w = Storage(ctx.w_shape, ctx.w_spec, *ctx.saved_tensors)
-        x_grad = grad.to(ctx.x_dtype) @ w.dequantize(ctx.x_dtype)
+        x_grad = input_gradient(grad.to(ctx.x_dtype), w)
     if of_bias:
         bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0).to(ctx.bias_dtype)
     return x_grad, bias_grad

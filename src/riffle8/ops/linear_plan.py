@@ -33,6 +33,11 @@ class Signature(NamedTuple):
     fast_accum: bool
     returns_amax: bool
 
+    @property
+    def float_rotation(self) -> int | None:
+        is_weight_only = self.x_block is None and self.w_spec.input_block is None
+        return self.w_spec.rotation if is_weight_only else None
+
 
 @dataclass(frozen=True)
 class ProductPlan:
@@ -42,6 +47,7 @@ class ProductPlan:
     quantize: Choice | None = None  # None if x needs no launch of its own
     x_grid: tuple[int, ...] = ()
     zero_point: bool = False
+    float_rotation: int | None = None  # of an x that stays in floats, for a rotated weight
 
     @property
     def has_epilogue(self) -> bool:
@@ -52,6 +58,8 @@ class ProductPlan:
 
     def __str__(self) -> str:
         steps = [str(step) for step in (self.quantize, self.multiply) if step is not None]
+        if self.float_rotation:
+            steps.insert(0, "torch rotates x, since no quantizer passes over it")
         return "\n".join(steps) or "an empty product, for which no kernel runs"
 
 
@@ -102,7 +110,8 @@ def plan_linear(*signature: object) -> ProductPlan:
 
     inputs, product = pose_problems(call, hardware)
     if inputs is None:
-        return ProductPlan(out_shape, out_dtype, choose(product, call.x_device))
+        multiply = choose(product, call.x_device)
+        return ProductPlan(out_shape, out_dtype, multiply, float_rotation=call.float_rotation)
     try:
         both = choose(QuantizeLinearProblem(inputs, product), call.x_device)
     except NoKernelError as refusal:
@@ -173,4 +182,5 @@ def _input_problem(call: Signature, product: LinearProblem) -> QuantizeProblem:
         scaling="static" if call.static_scale else "computed",
         zero_point=call.static_zero_point if call.static_scale else not spec.input_symmetric,
         amax_limit=spec.input_amax_limit is not None,
+        rotation=spec.rotation,
     )

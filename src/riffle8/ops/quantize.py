@@ -26,9 +26,10 @@ def quantize(
     rows: int | Tensor | None = None,
     rounding: str = "nearest",
     generator: torch.Generator | None = None,
+    rotation: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The codes, in x's shape, and the scales, in the shape of the block grid."""
-    target = Target.checked(x, format, block, scale, amax_limit)
+    target = Target.checked(x, format, block, scale, amax_limit, rotation)
     valid_rows = None if rows is None else _row_count(rows, x)
     if rounding not in ("nearest", "stochastic"):
         raise ValueError(f"rounding must be 'nearest' or 'stochastic', got {rounding!r}")
@@ -38,9 +39,9 @@ def quantize(
     if rounding == "stochastic":
         noise = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device)
 
-    extents = resolve_block(block, x.shape)
+    extents, options = resolve_block(block, x.shape), (target.amax_limit, valid_rows, noise)
     codes, computed = _quantize_operator(
-        x.detach(), format.dtype, extents, target.scale, target.amax_limit, valid_rows, noise
+        x.detach(), format.dtype, extents, target.scale, *options, rotation
     )
     return codes, computed if target.scale is None else target.scale
 
@@ -52,11 +53,12 @@ def compute_scale(
     *,
     amax_limit: float | None = None,
     rows: int | Tensor | None = None,
+    rotation: int | None = None,
 ) -> Tensor:
-    limit = Target.checked(x, format, block, None, amax_limit).amax_limit
+    limit = Target.checked(x, format, block, None, amax_limit, rotation).amax_limit
     valid_rows = None if rows is None else _row_count(rows, x)
     return _scale_operator(
-        x.detach(), format.dtype, resolve_block(block, x.shape), limit, valid_rows
+        x.detach(), format.dtype, resolve_block(block, x.shape), limit, valid_rows, rotation
     )
 
 
@@ -90,6 +92,7 @@ def plan_quantize(
     amax_limit: bool,
     masks_rows: bool,
     stochastic: bool,
+    rotation: int | None,
 ) -> Choice:
     problem = QuantizeProblem(
         capabilities_of(device),
@@ -101,6 +104,7 @@ def plan_quantize(
         amax_limit=amax_limit,
         masks_rows=masks_rows,
         stochastic=stochastic,
+        rotation=rotation,
     )
     return choose(problem, device)
 
@@ -120,12 +124,13 @@ def _quantize(
     amax_limit: float | None,
     rows: Tensor | None,
     noise: Tensor | None,
+    rotation: int | None,
 ) -> tuple[Tensor, Tensor]:
     """The codes and the computed scales, which are empty if a scale is given."""
     codes, computed = _allocate(x, dtype, block, given)
     if x.numel():
-        options = (option is not None for option in (given, amax_limit, rows, noise))
-        choice = plan_quantize(x.shape, x.dtype, x.device, dtype, block, *options)
+        options = given is not None, amax_limit is not None, rows is not None, noise is not None
+        choice = plan_quantize(x.shape, x.dtype, x.device, dtype, block, *options, rotation)
         scale = computed if given is None else given
         choice.launch(kernel_input(x), codes, scale, None, amax_limit, rows, noise)
     return codes, computed
@@ -149,6 +154,7 @@ def _compute_scale(
     block: Block,
     amax_limit: float | None,
     rows: Tensor | None,
+    rotation: int | None,
 ) -> Tensor:
     scale = _allocate_scale(x, dtype, block)
     if x.numel():
@@ -160,6 +166,7 @@ def _compute_scale(
             block,
             amax_limit=amax_limit is not None,
             masks_rows=rows is not None,
+            rotation=rotation,
         )
         choice = plan_scale(problem, x.device)
         choice.launch(kernel_input(x), scale, amax_limit, rows)

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +31,7 @@ class Spec(NamedTuple):
     input_block: str | Block | None = None  # None: weight-only
     input_symmetric: bool = True
     input_amax_limit: float | None = None
+    rotation: int | None = None  # of the codes along the last axis, and so of the inputs
 
     def flat(self) -> tuple[str]:
         """For an operator, which cannot take a block that may be a name or extents."""
@@ -83,11 +83,11 @@ class Storage(NamedTuple):
         )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return dequantize(self.codes, self.scale, self.block, dtype)
+        return dequantize(self.codes, self.scale, self.block, dtype, self.spec.rotation)
 
     def with_rule(self, rule: InputRule | None) -> "Storage":
         """The same codes and scales, not copied, under another input rule."""
-        spec = Spec(self.spec.block, self.spec.layout, self.spec.auto)
+        spec = Spec(self.spec.block, self.spec.layout, self.spec.auto, rotation=self.spec.rotation)
         if rule is None:
             return self._replace(spec=spec, input_scale=None, input_zero_point=None)
         if not isinstance(rule, InputRule):
@@ -127,6 +127,11 @@ class Storage(NamedTuple):
 
     def transposed(self) -> "Storage":
         """The transposed values in the plain layout; also for reading."""
+        if self.spec.rotation is not None:
+            raise ValueError(
+                "a rotated PackedTensor cannot be transposed in 8 bits, as its rotation runs along "
+                "the axis that was last when it was quantized; quantize the transposed values"
+            )
         return self._replace(
             shape=self.shape[:-2] + self.shape[:-3:-1],
             spec=self.spec._replace(
@@ -206,18 +211,12 @@ def best_layout(hardware: Capabilities, itemsize: int = 1) -> Layout:
     return LAYOUTS[hardware.layout]
 
 
-def plain_storage(codes: Tensor, scale: Tensor | None, block: str | Block) -> Storage:
-    """Contiguous codes in logical order, under the default input rule."""
-    spec = Spec(block, input_block=None if scale is None else "row")
-    return Storage(tuple(codes.shape), spec, codes, scale)
-
-
-def shuffled_storage(
-    packed: Tensor, scale: Tensor | None, block: str | Block, layout: Layout, shape: Sequence[int]
+def plain_storage(
+    codes: Tensor, scale: Tensor | None, block: str | Block, rotation: int | None = None
 ) -> Storage:
-    """A copy of codes that someone else shuffled. Whatever their padding held becomes zero."""
-    codes = layout.unshuffle(packed.contiguous(), shape)
-    return plain_storage(codes, scale, block).packed_as(layout)
+    """Contiguous codes in logical order, under the default input rule."""
+    spec = Spec(block, input_block=None if scale is None else "row", rotation=rotation)
+    return Storage(tuple(codes.shape), spec, codes, scale)
 
 
 def sum_codes(codes: Tensor) -> Tensor:

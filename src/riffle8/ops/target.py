@@ -20,6 +20,7 @@ from riffle8.ops.arguments import (
 )
 from riffle8.ops.storage import Storage
 from riffle8.problem import QuantizeProblem, Scaling
+from riffle8.rotation import check_rotation
 
 
 class Target(NamedTuple):
@@ -27,6 +28,7 @@ class Target(NamedTuple):
     block: str | Block
     scaling: Scaling
     amax_limit: float | None
+    rotation: int | None
     scale: Tensor | None  # unless it is computed
 
     @staticmethod
@@ -36,24 +38,26 @@ class Target(NamedTuple):
         block: BlockLike,
         scale: float | Tensor | None,
         amax_limit: float | None,
+        rotation: int | None,
     ) -> "Target":
         """From a user's arguments for quantizing a tensor like x."""
         check_float_dtype("x's dtype", x.dtype)
         if x.dim() == 0:
             raise ValueError("x must have at least one dimension, got a scalar")
         resolve_block(block, x.shape)
+        check_rotation(rotation)
         if scale is None:
             limit = checked_limit(amax_limit)
-            return Target(format.dtype, check_block(block), "computed", limit, None)
+            return Target(format.dtype, check_block(block), "computed", limit, rotation, None)
         if amax_limit is not None:
             raise ValueError("amax_limit bounds a computed scale, so it cannot go with a given one")
         given = given_scale(scale, x.shape, block, x.device)
-        return Target(format.dtype, check_block(block), "given", None, given)
+        return Target(format.dtype, check_block(block), "given", None, rotation, given)
 
     @staticmethod
     def floats(dtype: torch.dtype, block: str | Block = "row") -> "Target":
         """No quantizing. `dtype` is the input's own, and `block` only shares out the work."""
-        return Target(dtype, block, "none", None, None)
+        return Target(dtype, block, "none", None, None, None)
 
     def scale_beside(self, computed: Tensor) -> Tensor | None:
         """The scale that goes with the result, given the tensor of `computed_grid`'s shape."""
@@ -66,20 +70,21 @@ class Target(NamedTuple):
         if spec.input_block is None or w.input_zero_point is not None:
             return None
         if w.input_scale is not None:
-            return Target(w.packed.dtype, "tensor", "static", None, w.input_scale)
+            return Target(w.packed.dtype, "tensor", "static", None, spec.rotation, w.input_scale)
         block = (1, w.block[-1]) if spec.input_block == "row" else spec.input_block
         if isinstance(block, str) or block[:-1] not in ((), (1,)) or not spec.input_symmetric:
             return None
-        return Target(w.packed.dtype, block[-1:], "computed", spec.input_amax_limit, None)
+        limit = spec.input_amax_limit
+        return Target(w.packed.dtype, block[-1:], "computed", limit, spec.rotation, None)
 
     def flat(self) -> tuple[str, Tensor | None]:
         """For an operator, which cannot take a block that may be a name or extents."""
-        return repr((dtype_name(self.dtype), self.block, self.scaling, self.amax_limit)), self.scale
+        return repr((dtype_name(self.dtype), *self[1:-1])), self.scale
 
     @staticmethod
     def from_flat(rule: str, scale: Tensor | None) -> "Target":
-        name, block, scaling, amax_limit = _parse(rule)
-        return Target(getattr(torch, name), block, scaling, amax_limit, scale)
+        name, *fields = _parse(rule)
+        return Target._make((getattr(torch, name), *fields, scale))
 
     def problem(self, x: Form) -> QuantizeProblem:
         shape, dtype, device = x
@@ -91,6 +96,7 @@ class Target(NamedTuple):
             resolve_block(self.block, shape),
             scaling=self.scaling,
             amax_limit=self.amax_limit is not None,
+            rotation=self.rotation,
         )
 
     def computed_grid(self, shape: Sequence[int]) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""A rank's slice of a weight, with the very codes and scales that the whole weight has there."""
+"""A rank's slice of a weight, with the very codes and scales that the whole weight has there.
+
+A slice that ends inside a rotated run is the exception: it has runs of its own, as its inputs do.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +27,7 @@ def cut_parameter(whole: Tensor, cut: Cut) -> nn.Parameter:
 
 def pack_part(values: Tensor, scheme: Scheme, cut: Cut, ranks: Ranks) -> PackedTensor:
     """`scheme.pack`, where each rank has only its slice of the floats."""
-    codes = _quantize_part(values, scheme.dtype, scheme.block, cut, ranks)
+    codes = _quantize_part(values, scheme, scheme.block, cut, ranks)
     return preshuffle(codes.with_inputs(scheme.inputs))
 
 
@@ -34,21 +37,22 @@ def pack_stack_part(
     """`pack_stack`, likewise."""
     matrices, cut = as_matrices(stack, form.parts), cut.within_part(form.parts)
     block = block_of_each(scheme.block, cut.whole_shape(matrices.shape[1:]))
-    codes = _quantize_part(matrices, scheme.dtype, block, cut, ranks)
+    codes = _quantize_part(matrices, scheme, block, cut, ranks)
     return preshuffle(join_matrices(codes, form.parts).with_inputs(scheme.inputs))
 
 
 def _quantize_part(
-    values: Tensor, dtype: str | torch.dtype, block: str | Block, cut: Cut, ranks: Ranks
+    values: Tensor, scheme: Scheme, block: str | Block, cut: Cut, ranks: Ranks
 ) -> PackedTensor:
     """A scale rises with its block's amax, so the largest of the pieces' is the whole block's."""
-    shape = cut.whole_shape(values.shape)
+    shape, dtype, rotation = cut.whole_shape(values.shape), scheme.dtype, scheme.rotation
     extents = resolve_block(block, shape)
     if extents[cut.axis] == 1:
-        return quantize(values, dtype, block)
+        return quantize(values, dtype, block, rotation=rotation)
     finer, owners = cut.blocks(block, shape)
-    pieces = compute_scale(values, dtype, finer).movedim(cut.axis, -1)
+    pieces = compute_scale(values, dtype, finer, rotation=rotation).movedim(cut.axis, -1)
     index = torch.tensor(owners, device=values.device).expand(pieces.shape)
     whole = pieces.new_zeros((*pieces.shape[:-1], block_grid(shape, extents)[cut.axis]))
     whole = ranks.maximum(whole.scatter_reduce_(-1, index, pieces, "amax"))
-    return quantize(values, dtype, finer, scale=whole.gather(-1, index).movedim(-1, cut.axis))
+    scale = whole.gather(-1, index).movedim(-1, cut.axis)
+    return quantize(values, dtype, finer, scale=scale, rotation=rotation)

@@ -8,12 +8,11 @@ reordering, copying and reading a longer input all remain transformers' code.
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import cache_utils
 
 from riffle8.blocks import round_up
-from riffle8.pages import PAGE_TOKENS, Slab, page_table
+from riffle8.pages import PAGE_TOKENS, Slab, gathered, page_table
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # as an argument
 _PAGEABLE = (
@@ -57,14 +56,21 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         """For one more token. Pages that have left the window go."""
         last = self.slabs[-1]
         if self.length == last.end:
-            fresh = Slab.empty(last.end, last.end + PAGE_TOKENS, last.keys, last.values)
+            fresh = Slab.empty(last.end, last.end + PAGE_TOKENS, *last.parts)
             self.hold([each for each in self.slabs if each.end > self.oldest] + [fresh])
 
     def table(self) -> Tensor:
         self.make_room()
         if self.device_table is None:
-            self.device_table = page_table(self.slabs).to(self.slabs[0].keys.device)
+            self.device_table = self.host_table().to(self.slabs[0].keys.device)
         return self.device_table
+
+    def host_table(self) -> Tensor:
+        return page_table(self.slabs)
+
+    def floats(self) -> list[Tensor]:
+        """A copy of its keys and of its values."""
+        return gathered(self.slabs, self.oldest, self.length)
 
     def advance(self) -> None:
         self.length += 1
@@ -74,8 +80,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
                 self.oldest = max(self.oldest, self.length - self.sliding_window + 1)
 
     def unpaged(self) -> Any:
-        parts = [each.between(self.oldest, self.length) for each in self.slabs]
-        keys, values = (torch.cat(each, 2) for each in zip(*parts, strict=True))
+        keys, values = self.floats()
         del self.slabs, self.stamp, self.length, self.oldest, self.device_table
         self.__class__ = self.own_class
         self.keys, self.values = keys, values
@@ -104,8 +109,11 @@ def is_pageable(layer: Any) -> bool:
 
 def form_of_layer(layer: Any) -> tuple:
     """For its keys and for its values: batch, heads, head size, dtype and device."""
-    held = layer.slabs[-1][2:] if isinstance(layer, PagedLayer) else (layer.keys, layer.values)
-    return tuple((*each.shape[:2], *each.shape[3:], each.dtype, each.device) for each in held)
+    is_paged = isinstance(layer, PagedLayer)
+    held = layer.slabs[-1][2:4] if is_paged else (layer.keys, layer.values)
+    has_codes = is_paged and layer.slabs[-1].key_scales is not None
+    stands_for = layer.key_mean.dtype if has_codes else None
+    return tuple((*x.shape[:2], *x.shape[3:], stands_for or x.dtype, x.device) for x in held)
 
 
 def check_form(found: tuple, wanted: tuple) -> None:
@@ -143,37 +151,3 @@ def paged(layer: Any, within: Slab | None = None) -> PagedLayer:
     layer.length, layer.oldest = length, oldest
     layer.hold([*slabs, within])
     return layer
-
-
-class Step:
-    """What one-token attention needs to know of a cache, as tensors on its device."""
-
-    def __init__(self, position: Tensor, mask: Tensor | None, starts: Tensor | None) -> None:
-        self.position, self.mask, self.starts = position, mask, starts
-        self._counters: dict[int, Tensor] = {}
-
-    def counters(self, count: int) -> Tensor:
-        """Zeros, which attention leaves as zeros. So a graph has them from its rehearsal."""
-        if count not in self._counters:
-            self._counters[count] = self.position.new_zeros(count, dtype=torch.int32)
-        return self._counters[count]
-
-    def table(self, layer: Any, form: tuple) -> Tensor:
-        """Of one of the cache's layers, which takes the new token as added."""
-        check_form(form_of_layer(layer), form)
-        pages = paged(layer)
-        table = pages.table()
-        pages.advance()
-        return table
-
-    @staticmethod
-    def at(length: int, mask: Tensor | None, device: torch.device) -> "Step":
-        position = torch.full((), length, device=device)
-        if mask is None:
-            return Step(position, None, None)
-        mask = mask.to(device, torch.bool).contiguous()
-        return Step(position, mask, left_padding(mask))
-
-
-def left_padding(mask: Tensor) -> Tensor:
-    return mask.view(torch.uint8).argmax(1)

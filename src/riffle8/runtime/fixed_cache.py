@@ -14,19 +14,18 @@ from torch import Tensor
 from transformers import cache_utils
 
 from riffle8.blocks import round_up
-from riffle8.pages import PAGE_TOKENS, Slab, page_table
+from riffle8.pages import ENTRY_FIELDS, PAGE_TOKENS, Slab
 from riffle8.runtime.cache import (
     PagedLayer,
-    Step,
     check_form,
     form_of_layer,
     is_default,
     is_pageable,
-    left_padding,
     mixed,
     own_class_of,
-    paged,
 )
+from riffle8.runtime.quantized_cache import is_quantized, pages_of
+from riffle8.runtime.step import Step, left_padding
 from riffle8.tracing import NotCapturableError
 
 _FEWEST_DENSE, _FEWEST_PAGED = 256, 8192  # tokens
@@ -78,7 +77,8 @@ def measure(cache: Any) -> tuple[int, Hashable]:
             raise NotCapturableError("its recurrent state is empty, or is recorded to be undone")
         if is_pageable(layer):
             lengths.add(layer.get_seq_length())
-            form.append((getattr(layer, "sliding_window", None), form_of_layer(layer)))
+            window = getattr(layer, "sliding_window", None)
+            form.append((window, is_quantized(layer), form_of_layer(layer)))
         elif kind is not cache_utils.LinearAttentionLayer and kind.__name__ != "DummyLayer":
             raise NotCapturableError(f"its cache has a {kind.__name__} that cannot be paged")
     if len(lengths) > 1:
@@ -133,7 +133,8 @@ class FixedCache:
         if has_mask:
             self.step.mask = zeros((self._batch, self._reach), dtype=torch.bool)
             self.step.starts = zeros(self._batch, dtype=torch.int64)
-        self._tables = zeros((len(like.layers), self._reach // PAGE_TOKENS, 4), dtype=torch.int64)
+        pages = self._reach // PAGE_TOKENS
+        self._tables = zeros((len(like.layers), pages, ENTRY_FIELDS), dtype=torch.int64)
         self.cache = _Cache(layers=[self._fix(*each) for each in enumerate(like.layers)])
         self.cache.step = self.step
         self._layers = [each for each in self.cache.layers if _attends(each)]
@@ -202,13 +203,14 @@ class FixedCache:
         """Take its pages and a copy of its states. A step may then run, and it will not notice."""
         if self._borrower() is not cache:
             self.release()
-        tables = torch.zeros((len(self._tables), length // PAGE_TOKENS + 1, 4), **_HOST_INTEGERS)
+        shape = len(self._tables), length // PAGE_TOKENS + 1, ENTRY_FIELDS
+        tables = torch.zeros(shape, **_HOST_INTEGERS)
         self.length, self._room = length, self._reach
         for layer, fixed, table in zip(cache.layers, self.cache.layers, tables, strict=True):
             if _attends(layer):
-                pages = paged(layer, fixed.dense)
+                pages = pages_of(layer, fixed.dense)
                 pages.make_room()
-                table.copy_(page_table(pages.slabs)[: len(table)])
+                table.copy_(pages.host_table()[: len(table)])
                 self._room = min(self._room, pages.slabs[-1].end)
         self._tables[:, : tables.shape[1]].copy_(tables, non_blocking=True)
         for (table, key), state in zip(_places(cache), self._states, strict=True):

@@ -87,17 +87,20 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
     inputs = QuantizeProblem(hardware, (m, k), half, format, product.x_block)
     yield replace(inputs, shape=(n, k), block=product.w_block)
     yield DequantizeProblem(hardware, (n, k), format, product.w_block, half)
-    yield NormQuantizeProblem(inputs, half, None, has_residual=True)
-    yield SiluQuantizeProblem(inputs, row_stride=2 * k)
+    for each in [inputs] if format.is_float else [inputs, replace(inputs, rotation=64)]:
+        yield each
+        yield NormQuantizeProblem(each, half, None, has_residual=True)
+        yield SiluQuantizeProblem(each, row_stride=2 * k)
+        yield ScatterQuantizeProblem(each, _TOP_K)
     rotary = RotaryProblem(hardware, 1, m, _HEADS, half, 128, half, 1, 128, has_norms=False)
     yield rotary
     for batch in (1, 256):
         step = replace(rotary, batch=batch, tokens=1)
-        yield AttendProblem(step, None, 128**-0.5, has_starts=True, has_mask=True)
+        attend = AttendProblem(step, None, 128**-0.5, has_starts=True, has_mask=True)
+        yield from (attend, replace(attend, quantized=not format.is_float))
     yield DeltaProblem(hardware, 1, _DELTA_HEADS, 4, (*[half] * 6, torch.float32))
     yield RouteProblem(hardware, m, _EXPERTS, _TOP_K, True, half, torch.float32)
     yield SortProblem(hardware, m * _TOP_K, _EXPERTS, torch.int64)
-    yield ScatterQuantizeProblem(inputs, _TOP_K)
     yield GroupedLinearProblem(replace(product, m=m * _TOP_K), _EXPERTS)
     yield CombineProblem(hardware, m, _TOP_K, n, half, torch.float32)
 

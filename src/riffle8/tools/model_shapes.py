@@ -51,6 +51,7 @@ class LayerShape:
             weight_only=rule is None,
             static=is_static,
             zero_point=rule is not None and rule.has_zero_point,
+            rotation=None if rule is None else scheme.rotation,
         )
 
 

@@ -10,7 +10,7 @@ from riffle8.backends.cpu.core import Core
 from riffle8.backends.cpu.native import NativeKernel, address, optional_address, out_of_memory
 from riffle8.backends.cpu.rotary import rotary_addresses
 from riffle8.backends.kernel import AttendLaunch, AttendOperands, RotaryOperands
-from riffle8.pages import PAGE_TOKENS
+from riffle8.pages import ENTRY_FIELDS, PAGE_TOKENS
 from riffle8.problem import AttendProblem
 
 
@@ -34,6 +34,8 @@ class NativeAttend(NativeKernel[AttendProblem, AttendLaunch]):
             problem.scale,
             problem.softcap or 0.0,
             plans.TYPES[sinks_dtype],
+            problem.quantized,
+            plans.quantizer(problem.key_quantizer),
         )
 
         def launch(head_inputs: RotaryOperands, operands: AttendOperands, out: Tensor) -> None:
@@ -44,7 +46,7 @@ class NativeAttend(NativeKernel[AttendProblem, AttendLaunch]):
                 *inputs(head_inputs),
                 optional_address("query_scale", query_scale, torch.float32, batch),
                 optional_address("sinks", sinks, sinks_dtype, heads.query_heads),
-                address("table", table, torch.int64, 4 * len(table)),
+                address("table", table, torch.int64, ENTRY_FIELDS * len(table)),
                 address("position", position, torch.int64, 1),
                 optional_address("starts", starts, torch.int64, batch),
                 optional_address("mask", mask, torch.bool, batch * mask_length),

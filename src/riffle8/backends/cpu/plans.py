@@ -35,7 +35,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Quantizer(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "columns group block_rows"),
+        *_fields(c_int64, "columns group block_rows rotated_columns"),
         *_fields(c_int32, "format mantissa_bits exponent_bias computes_scale"),
         *_fields(c_float, "qmax lowest highest"),
     )
@@ -81,7 +81,8 @@ class AttendPlan(ctypes.Structure):
         ("rotary", RotaryPlan),
         *_fields(c_int64, "page_tokens window"),
         *_fields(c_float, "scale softcap"),
-        ("sinks_type", c_int32),
+        *_fields(c_int32, "sinks_type quantized"),
+        ("key_quantizer", Quantizer),
     )
 
 
@@ -120,6 +121,7 @@ def quantizer(problem: QuantizeProblem) -> Quantizer:
         problem.columns,
         problem.block_columns,
         problem.block_rows,
+        problem.rotated_columns,
         TYPES[problem.out_dtype],
         format.mantissa_bits,
         format.bias,

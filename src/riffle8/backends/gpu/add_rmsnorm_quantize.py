@@ -10,9 +10,10 @@ from torch import Tensor
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.quantize import declines_row_groups, result_arguments, warp_counts
+from riffle8.backends.gpu.rotation import rotate_runs
 from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import NormQuantizeLaunch
-from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.blocks import next_power_of_two
 from riffle8.problem import NormQuantizeProblem
 
 _LONGEST_ROW = 65536  # what the registers of an SM hold; from half of that on, some spill
@@ -32,6 +33,7 @@ class _Constants:
     columns: int
     group_size: int
     groups_per_row: int
+    rotated_columns: int
     computes_scale: bool
     dependent_launch: bool
 
@@ -67,7 +69,7 @@ def _add_rmsnorm_quantize_kernel(
         h = (h.to(tl.float32) + residual.to(tl.float32)).to(h.dtype)
         tl.store(total_ptr + start + column, h, inside)
     wide = h.to(tl.float32)
-    y = wide * gain
+    y = rotate_runs(wide * gain, column, C.rotated_columns, C.columns)
     factor = tl.rsqrt(tl.sum(tl.sum(wide * wide, 1), 0) / C.columns + eps)
 
     if scale_ptr is None:
@@ -100,7 +102,7 @@ class TritonNormQuantize(TritonKernel[NormQuantizeProblem, NormConfig, NormQuant
 
     def configs(self, problem: NormQuantizeProblem) -> Sequence[NormConfig]:
         inputs = problem.quantize
-        groups = next_power_of_two(ceil_div(inputs.columns, inputs.block_columns))
+        groups = next_power_of_two(inputs.groups_per_row)
         width = next_power_of_two(inputs.block_columns)
         return [NormConfig(groups, width, each) for each in warp_counts(groups * width, inputs)]
 
@@ -111,7 +113,8 @@ class TritonNormQuantize(TritonKernel[NormQuantizeProblem, NormConfig, NormQuant
             Encoding.of(inputs, exact=False),
             inputs.columns,
             inputs.block_columns,
-            ceil_div(inputs.columns, inputs.block_columns),
+            inputs.groups_per_row,
+            inputs.rotated_columns,
             computes_scale=inputs.scaling == "computed",
             dependent_launch=inputs.hardware.dependent_launch,
         )

@@ -15,6 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from riffle8.backends.gpu.attend_codes import (
+    encode_head,
+    exponent_of,
+    key_products,
+    rotate_heads,
+    split_queries,
+    widen_pairs,
+)
+from riffle8.backends.gpu.codes import Encoding
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.rotary import (
     Turning,
@@ -26,11 +35,12 @@ from riffle8.backends.gpu.rotary import (
 from riffle8.backends.gpu.tiles import await_product
 from riffle8.backends.kernel import AttendLaunch, AttendOperands, RotaryOperands
 from riffle8.blocks import ceil_div, next_power_of_two
-from riffle8.pages import PAGE_TOKENS
+from riffle8.pages import ENTRY_FIELDS, PAGE_TOKENS
 from riffle8.problem import AttendProblem
 
 _ROWS = tl.constexpr(16)  # the fewest that a matrix instruction takes
 _PAGE = tl.constexpr(PAGE_TOKENS)
+_ENTRY = tl.constexpr(ENTRY_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))  # logits are kept in base 2
 _HIDDEN = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
 _MOST_SPLITS = 64
@@ -57,23 +67,35 @@ class _Constants:
     parts_at_once: int
     softcap: float | None
     dependent_launch: bool
+    quantized: bool
+    encoding: Encoding
+    rotated_lanes: int
+    is_ptx: bool
 
 
 @triton.jit
-def _look_up(table_ptr: tl.tensor, token: tl.tensor, owner: tl.tensor) -> tl.tuple:
-    """A token's slabs, and its row in them. `owner` counts through sequences and key heads."""
-    entry = table_ptr + token // _PAGE * 4  # a PageEntry
-    row = owner * tl.load(entry + 3) + token - tl.load(entry + 2)
-    return tl.load(entry), tl.load(entry + 1), row
+def _look_up(table_ptr: tl.tensor, token: tl.tensor, owner: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A token's row, and its slab's parts. `owner` counts through sequences and key heads."""
+    entry = table_ptr + token // _PAGE * _ENTRY  # a PageEntry
+    row = owner * tl.load(entry + 1) + token - tl.load(entry)
+    place = row, tl.load(entry + 2), tl.load(entry + 3)
+    if C.quantized:
+        place += (tl.load(entry + 4), tl.load(entry + 5))  # type: ignore[assignment]
+    return place
 
 
 @triton.jit
 def _pointers(place: tl.tuple, like: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """To the key and the value that `_look_up` has found."""
-    keys = tl.multiple_of(place[0].to(like.dtype), 16)
-    values = tl.multiple_of(place[1].to(like.dtype), 16)
-    offset = place[2] * C.turning.heads.head_size
-    return keys + offset, values + offset
+    """To the key and the value that `_look_up` has found, and to their scales if they have any."""
+    ELEMENTS: tl.constexpr = tl.pointer_type(tl.int8) if C.quantized else like.dtype
+    keys = tl.multiple_of(place[1].to(ELEMENTS), 16)
+    values = tl.multiple_of(place[2].to(ELEMENTS), 16)
+    offset = place[0] * C.turning.heads.head_size
+    rows = keys + offset, values + offset
+    if C.quantized:
+        SCALES: tl.constexpr = tl.pointer_type(tl.float32)
+        rows += (place[3].to(SCALES) + place[0], place[4].to(SCALES) + place[0])  # type: ignore[assignment]
+    return rows
 
 
 @triton.jit
@@ -89,7 +111,17 @@ def _fetch(rows: tl.tuple, first: tl.tensor, span: tl.tuple, C: tl.constexpr) ->
     lane = tl.arange(0, C.turning.lanes)[None, :]
     at = tl.arange(0, C.config.block)[:, None] * SIZE + lane
     is_read = _within(first, span, C)[:, None] & (lane < SIZE)
-    return tl.load(rows[0] + at, is_read, 0.0), tl.load(rows[1] + at, is_read, 0.0)
+    keys = tl.load(rows[0] + at, is_read, 0.0)
+    if C.quantized:
+        token, exists = tl.arange(0, C.config.block), _within(first, span, C)
+        pair = tl.arange(0, C.turning.lanes // 2)[None, :]
+        pairs = rows[1].to(tl.pointer_type(tl.int16)) + (token[:, None] * (SIZE // 2) + pair)
+        values = tl.load(pairs, exists[:, None] & (pair < SIZE // 2), 0)
+        key_scales = tl.load(rows[2] + token, exists, 0.0)
+        block = keys, values, key_scales, tl.load(rows[3] + token, exists, 0.0)
+    else:
+        block = keys, tl.load(rows[1] + at, is_read, 0.0)  # type: ignore[assignment]
+    return block
 
 
 @triton.jit
@@ -122,12 +154,21 @@ def _absorb(
 ) -> tl.tuple:
     """The running softmax: its largest logit, the terms of its denominator, and its numerator."""
     top, terms, y = sums
-    k, v = block
-    logits = _logits(tl.dot(q, k.T, input_precision="ieee"), scale, C)
-    logits = tl.where(seen[None, :] != 0, logits, float("-inf"))
-    higher = tl.maximum(top, tl.max(logits, 1))
+    if C.quantized:
+        products = key_products(q[0], block[0], block[2]) + q[1][:, None]
+    else:
+        products = tl.dot(q, block[0].T, input_precision="ieee")
+    logits = tl.where(seen[None, :] != 0, _logits(products, scale, C), float("-inf"))
+    # A weight takes in its value's scale, and the largest such must be near 1 to suit float16.
+    sizes = logits + exponent_of(block[3])[None, :] if C.quantized else logits
+    higher = tl.maximum(top, tl.max(sizes, 1))
     weights, fade = tl.exp2(logits - higher[:, None]), tl.exp2(top - higher)[:, None]
-    y = tl.dot(weights.to(v.dtype), v, y * fade, input_precision="ieee")
+    if C.quantized:
+        scaled = (weights * block[3][None, :]).to(tl.float16)
+        even, odd = widen_pairs(block[1], C)
+        y = tl.dot(scaled, even, y[0] * fade), tl.dot(scaled, odd, y[1] * fade)
+    else:
+        y = tl.dot(weights.to(block[1].dtype), block[1], y * fade, input_precision="ieee")
     return higher, terms * fade + weights, y
 
 
@@ -220,21 +261,27 @@ def _attend_kernel(
     angles = load_angles(cos_ptr, sin_ptr, sequence % angle_batch, T)
     if query_scale_ptr is not None:
         scale *= tl.load(query_scale_ptr + sequence)
-    new_key, new_value = _pointers(_look_up(table_ptr, position, owner), projected_ptr, C)
+    new_rows = _pointers(_look_up(table_ptr, position, owner, C), projected_ptr, C)
+    lane = tl.arange(0, T.lanes)[None, :]
+    if C.quantized:
+        means = tl.load(table_ptr + position // _PAGE * _ENTRY + 6).to(projected_ptr.dtype)
+        mean = tl.load(means + owner * SIZE + lane, lane < SIZE, 0.0).to(tl.float32)
     early = ()
     for _ in tl.static_range(C.config.early):
-        rows = _pointers(_look_up(table_ptr, tl.minimum(first, position), owner), projected_ptr, C)
+        rows = _pointers(
+            _look_up(table_ptr, tl.minimum(first, position), owner, C), projected_ptr, C
+        )
         early += ((_fetch(rows, first, span, C), _sight(mask_row, first, span, C)),)  # type: ignore[assignment]
         first += BLOCK
     # The loop looks these up a turn ahead. Else it would wait for them, and not overlap its loads.
-    place = _look_up(table_ptr, tl.minimum(first, position), owner)
+    place = _look_up(table_ptr, tl.minimum(first, position), owner, C)
     seen = _sight(mask_row, first, span, C)
     counts = split == 0
     if mask_ptr is not None:
         counts &= tl.load(mask_row + position) != 0
     await_product(C.dependent_launch)
 
-    member, lane = tile * _ROWS + tl.arange(0, _ROWS), tl.arange(0, T.lanes)[None, :]
+    member = tile * _ROWS + tl.arange(0, _ROWS)
     row = projected_ptr + sequence.to(tl.int64) * HEADS.width
     queries = row + key_head * (C.group * HEADS.query_stride)
     exists = (member < C.group)[:, None]
@@ -247,27 +294,44 @@ def _attend_kernel(
     is_first = tl.full([1, 1], split, tl.int32) == 0
     k = load_heads(own + HEADS.key_start, is_first, key_norm_ptr, angles, T)
     v = load_values(own + HEADS.value_start, is_first, T)
-    tl.store(new_key + lane, k, is_first & (tile == 0) & (lane < SIZE))
-    tl.store(new_value + lane, v, is_first & (tile == 0) & (lane < SIZE))
-    logit = _logits(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, C)
+    writes, wide_q, shift = is_first & (tile == 0), q.to(tl.float32), 0.0
+    if C.quantized:
+        offset = tl.zeros([_ROWS], tl.float32)  # a plain softmax ignores what all logits share
+        if C.softcap is not None or sinks_ptr is not None:
+            offset = tl.sum(wide_q * mean, 1)
+        k, key_scale = encode_head(rotate_heads(k.to(tl.float32) - mean, C), C)
+        v, value_scale = encode_head(v.to(tl.float32), C)
+        tl.store(new_rows[2] + tl.zeros([1, 1], tl.int32), key_scale, writes)
+        tl.store(new_rows[3] + tl.zeros([1, 1], tl.int32), value_scale, writes)
+        wide_q = rotate_heads(wide_q, C)
+        q = split_queries(wide_q), offset
+        product, wide_v = tl.sum(wide_q * (k * key_scale), 1) + offset, v * value_scale
+        shift = exponent_of(tl.sum(value_scale))  # as `_absorb` shifts the others
+    else:
+        product, wide_v = tl.sum(wide_q * k.to(tl.float32), 1), v.to(tl.float32)
+    tl.store(new_rows[0] + lane, k, writes & (lane < SIZE))
+    tl.store(new_rows[1] + lane, v, writes & (lane < SIZE))
+    logit = _logits(product, scale, C)
     logit, sink = tl.where(counts, logit, float("-inf")), float("-inf")
     if sinks_ptr is not None:
         has_sink = (member < C.group) & (split == 0)
         sink = tl.load(sinks_ptr + key_head * C.group + member, has_sink, float("-inf"))
         sink = sink.to(tl.float32) * _LOG2_E
-    top = tl.maximum(tl.maximum(logit, sink), _HIDDEN)
+    top = tl.maximum(tl.maximum(logit, sink) + shift, _HIDDEN)
     weight = tl.exp2(logit - top)
     terms = tl.where(tl.arange(0, BLOCK)[None, :] == 0, (weight + tl.exp2(sink - top))[:, None], 0)
-    sums = top, terms, weight[:, None] * v.to(tl.float32)
+    y = weight[:, None] * wide_v
+    sums = top, terms, y.reshape(_ROWS, T.lanes // 2, 2).split() if C.quantized else y
 
     for index in tl.static_range(C.config.early):
         sums = _absorb(sums, q, early[index][0], early[index][1], scale, C)
     for token in range(first, span[1], BLOCK):
         block, seen_now = _fetch(_pointers(place, projected_ptr, C), token, span, C), seen
-        place = _look_up(table_ptr, tl.minimum(token + BLOCK, position), owner)
+        place = _look_up(table_ptr, tl.minimum(token + BLOCK, position), owner, C)
         seen = _sight(mask_row, token + BLOCK, span, C)
         sums = _absorb(sums, q, block, seen_now, scale, C)
-    top, terms, y = sums
+    top, terms = sums[0], sums[1]
+    y = tl.interleave(sums[2][0], sums[2][1]) if C.quantized else sums[2]
     total = tl.maximum(tl.sum(terms, 1), 1e-30)  # a sequence may see nothing at all
     y /= total[:, None]
 
@@ -297,6 +361,8 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
             return "computes in float32"
         if problem.rotary.heads.head_size > _WIDEST_HEAD:
             return f"takes heads of up to {_WIDEST_HEAD} elements"
+        if problem.quantized and problem.rotary.heads.head_size % 2:
+            return "reads 8-bit values in pairs"
         return None
 
     def default_config(self, problem: AttendProblem) -> AttendConfig:
@@ -304,7 +370,8 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
 
     def configs(self, problem: AttendProblem) -> Sequence[AttendConfig]:
         hardware, teams = problem.hardware, _teams(problem)
-        token_bytes = 2 * Turning.of(problem.rotary).lanes * problem.rotary.dtype.itemsize
+        element_bytes = 1 if problem.quantized else problem.rotary.dtype.itemsize
+        token_bytes = 2 * _turning(problem).lanes * element_bytes
 
         def fitted(tokens: int, warps: int, stages: int, early: int) -> AttendConfig:
             stages = stages if hardware.vendor == "nvidia" else 1
@@ -325,7 +392,7 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
         return [few, many] if 2 * teams <= hardware.processors else [many, few]
 
     def program(self, problem: AttendProblem, config: AttendConfig) -> Program:
-        rotary, turning = problem.rotary, Turning.of(problem.rotary)
+        rotary, turning = problem.rotary, _turning(problem)
         kept = _kept_rows(problem)
         constants = _Constants(
             replace(config, splits=1, fewest_blocks=1),  # which only the launch needs
@@ -336,6 +403,10 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
             min(max(4096 // (kept * turning.lanes), 1), 8),
             problem.softcap,
             problem.hardware.dependent_launch,
+            problem.quantized,
+            Encoding.of(problem.key_quantizer),
+            problem.key_quantizer.rotated_columns,
+            is_ptx=problem.hardware.vendor == "nvidia",
         )
         arguments = (
             *rotary_arguments(rotary),
@@ -358,7 +429,7 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
         self, problem: AttendProblem, config: AttendConfig, launch: Callable[..., None]
     ) -> AttendLaunch:
         teams, window = _teams(problem), min(problem.window or 2**30, 2**30)
-        grid, lanes = teams * config.splits, Turning.of(problem.rotary).lanes
+        grid, lanes = teams * config.splits, _turning(problem).lanes
         floats = grid * _kept_rows(problem) * (lanes + 1) if config.splits > 1 else 1
         sizes = problem.rotary.angle_batch, teams, config.splits, config.fewest_blocks
 
@@ -369,6 +440,11 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
             launch(grid, *tensors, problem.scale, window, mask_length, *sizes)
 
         return run
+
+
+def _turning(problem: AttendProblem) -> Turning:
+    turning = Turning.of(problem.rotary)  # an INT8 matrix instruction takes 32 elements at least
+    return replace(turning, lanes=max(turning.lanes, 32)) if problem.quantized else turning
 
 
 def _teams(problem: AttendProblem) -> int:

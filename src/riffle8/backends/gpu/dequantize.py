@@ -10,10 +10,12 @@ from torch import Tensor
 
 from riffle8.backends.gpu.codes import element_type, widen
 from riffle8.backends.gpu.program import INT32, Program, TritonKernel, pointer
+from riffle8.backends.gpu.rotation import rotate_runs
 from riffle8.backends.kernel import DequantizeLaunch
 from riffle8.blocks import ceil_div, next_power_of_two, rows_per_scale
 from riffle8.formats import Format
 from riffle8.problem import DequantizeProblem
+from riffle8.rotation import rotated_columns
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class _Constants:
     block_columns: int
     scale_columns: int
     tiles_across: int
+    rotated_columns: int
 
 
 @triton.jit
@@ -50,8 +53,9 @@ def _dequantize_kernel(
         scale = tl.load(scales, row < rows)
     else:
         scale = tl.load(scales + column // C.block_columns, inside)
-    values = widen(tl.load(codes_ptr + offset, inside), C.format, tl.float32)
-    tl.store(out_ptr + offset, values * scale, inside)
+    values = widen(tl.load(codes_ptr + offset, inside), C.format, tl.float32) * scale
+    column = tl.broadcast_to(column, values.shape)
+    tl.store(out_ptr + offset, rotate_runs(values, column, C.rotated_columns, C.columns), inside)
 
 
 class TritonDequantize(TritonKernel[DequantizeProblem, DequantizeConfig, DequantizeLaunch]):
@@ -78,6 +82,7 @@ class TritonDequantize(TritonKernel[DequantizeProblem, DequantizeConfig, Dequant
             problem.block[-1],
             ceil_div(columns, problem.block[-1]),
             ceil_div(columns, config.tile_columns),
+            rotated_columns(columns, problem.rotation),
         )
         arguments = (
             pointer(element_type(problem.format.dtype, problem.hardware), aligned=True),

@@ -11,6 +11,7 @@ from torch import Tensor
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.quantize import warp_counts
+from riffle8.backends.gpu.rotation import declines_rotation, rotate_runs
 from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import CombineLaunch, RouteLaunch, ScatterQuantizeLaunch, SortLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -170,6 +171,7 @@ class _ScatterConstants:
     columns: int
     group_size: int
     groups: int
+    rotated_columns: int
     tile_groups: int
     tile_width: int
     tile_slots: int
@@ -195,6 +197,7 @@ def _scatter_quantize_kernel(
     # All at once, so that their latency passes beside x's and not between the stores.
     slot = tl.arange(0, C.tile_slots)
     rows = tl.load(rows_ptr + token * C.top_k + slot, slot < C.top_k, 0)
+    x = rotate_runs(x, column, C.rotated_columns, C.columns)
     if C.computes_scale:
         amax = tl.reduce(tl.abs(x), 1, larger, keep_dims=True)
         scale = scale_for(amax, amax_limit, C.encoding.format.qmax)
@@ -217,12 +220,11 @@ class TritonScatterQuantize(
     def declines(self, problem: ScatterQuantizeProblem) -> str | None:
         if self.default_config(problem).width > _WIDEST_ROW:
             return f"holds a row in registers, so up to {_WIDEST_ROW} elements"
-        return None
+        return declines_rotation(problem.quantize)
 
     def default_config(self, problem: ScatterQuantizeProblem) -> PassConfig:
         inputs = problem.quantize
-        groups = ceil_div(inputs.columns, inputs.block_columns)
-        width = next_power_of_two(groups) * next_power_of_two(inputs.block_columns)
+        width = next_power_of_two(inputs.groups_per_row) * next_power_of_two(inputs.block_columns)
         return PassConfig(width, warp_counts(width, inputs)[0])
 
     def program(self, problem: ScatterQuantizeProblem, config: PassConfig) -> Program:
@@ -233,7 +235,8 @@ class TritonScatterQuantize(
             problem.top_k,
             inputs.columns,
             inputs.block_columns,
-            ceil_div(inputs.columns, inputs.block_columns),
+            inputs.groups_per_row,
+            inputs.rotated_columns,
             config.width // tile_width,
             tile_width,
             next_power_of_two(problem.top_k),

@@ -27,6 +27,7 @@ from riffle8.backends.gpu.program import (
     address,
     pointer,
 )
+from riffle8.backends.gpu.rotation import declines_rotation, rotate_runs
 from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import QuantizeLaunch, SiluQuantizeLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -51,6 +52,7 @@ class _Constants:
     row_stride: int
     group_size: int
     groups_per_row: int
+    rotated_columns: int
     activation: str | None
     computes_scale: bool
     dependent_launch: bool
@@ -58,8 +60,14 @@ class _Constants:
 
 @triton.jit
 def _values(
-    x_ptr: tl.tensor, up_ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, C: tl.constexpr
+    x_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
+    offset = row * C.row_stride + column
     x = tl.load(x_ptr + offset, mask, 0.0).to(tl.float32)
     if up_ptr is not None:
         if C.activation == "silu":
@@ -69,7 +77,7 @@ def _values(
         else:
             share = 0.5 + 0.5 * tl.erf(x * 0.7071067812)
         x *= share * tl.load(up_ptr + offset, mask, 0.0).to(tl.float32)
-    return x
+    return rotate_runs(x, column, C.rotated_columns, C.columns)
 
 
 @triton.jit
@@ -123,14 +131,14 @@ def _quantize_kernel(
     if valid_rows_ptr is not None:
         valid = tl.where(row < tl.load(valid_rows_ptr), length, 0)
     lane = tl.arange(0, WIDTH)[None, :]
-    source = row * C.row_stride + group * C.group_size + lane
+    column = group * C.group_size + lane
 
-    x = _values(x_ptr, up_ptr, source, lane < valid, C)
+    x = _values(x_ptr, up_ptr, row, column, lane < valid, C)
     scale, zero_point = None, None
     if C.computes_scale:
         highest, lowest = x if SHIFTED else tl.abs(x), x
         for first in range(WIDTH, C.group_size, WIDTH):
-            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid, C)
+            piece = _values(x_ptr, up_ptr, row, column + first, first + lane < valid, C)
             highest = larger(highest, piece if SHIFTED else tl.abs(piece))
             lowest = smaller(lowest, piece)
         above = tl.reduce(highest, 1, larger, keep_dims=True)
@@ -152,10 +160,10 @@ def _quantize_kernel(
             zero_point = tl.load(zero_point_ptr + owner, exists, 0)
 
     if codes_ptr is not None:
-        target = row * C.columns + group * C.group_size + lane
+        target = row * C.columns + column
         _write_codes(codes_ptr, noise_ptr, target, lane < length, x, scale, zero_point, C.encoding)
         for first in range(WIDTH, C.group_size, WIDTH):
-            piece = _values(x_ptr, up_ptr, source + first, first + lane < valid, C)
+            piece = _values(x_ptr, up_ptr, row, column + first, first + lane < valid, C)
             mask = first + lane < length
             _write_codes(
                 codes_ptr, noise_ptr, target + first, mask, piece, scale, zero_point, C.encoding
@@ -240,7 +248,7 @@ def declines_row_groups(problem: QuantizeProblem) -> str | None:
         return "computes no scale that spans several rows"
     if problem.rows >= 2**31:
         return "counts rows in 32 bits"
-    return None
+    return declines_rotation(problem)
 
 
 def result_arguments(problem: QuantizeProblem) -> tuple[Argument | None, Argument | None]:
@@ -270,7 +278,7 @@ def _configs(problem: QuantizeProblem) -> list[QuantizeConfig]:
 
 
 def _programs(problem: QuantizeProblem, config: QuantizeConfig) -> int:
-    return ceil_div(problem.rows * ceil_div(problem.columns, problem.block_columns), config.groups)
+    return ceil_div(problem.rows * problem.groups_per_row, config.groups)
 
 
 def _program(
@@ -287,7 +295,8 @@ def _program(
         problem.columns,
         row_stride,
         problem.block_columns,
-        ceil_div(problem.columns, problem.block_columns),
+        problem.groups_per_row,
+        problem.rotated_columns,
         activation,
         computes_scale=problem.scaling == "computed",
         dependent_launch=problem.hardware.dependent_launch,

@@ -121,6 +121,8 @@ class TritonBlockQuantize(TritonKernel[QuantizeProblem, BlockConfig, QuantizeLau
             return "the blocks are not runs of rows"
         if problem.scaling != "computed" or problem.zero_point:
             return "computes symmetric scales only"
+        if problem.rotated_columns:
+            return "does not rotate"
         if problem.rows >= 2**31:
             return "counts rows in 32 bits"
         return None

@@ -16,7 +16,6 @@ the warps of one program: no workspace, no atomics, and the same bits every time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -45,12 +44,13 @@ from riffle8.backends.gpu.program import (
     address,
     pointer,
 )
+from riffle8.backends.gpu.rotation import rotate_runs
 from riffle8.backends.hopper.operands import declines_codes
 from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.compat.gluon import barrier, copy_to_shared, reinterpret
-from riffle8.problem import LinearProblem, QuantizeLinearProblem
+from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
 
 _MOST_ROWS = 16
 _MOST_RESIDENT_CODES = 16384  # 128 for each thread, which holds them as floats to quantize them
@@ -69,6 +69,7 @@ class _Constants:
     epilogue: Epilogue
     is_integer: bool
     encoding: Encoding | None  # if x comes as floats
+    rotated_columns: int
     resident_chunks: int
 
 
@@ -137,6 +138,8 @@ def _quantize_inputs(
     lane = gl.arange(0, 128, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))
     k = chunk[:, None, None] * 128 + lane[None, None, :]
     x = gl.load(x_ptr + row * C.x_stride + k, (row < m) & (k < C.x_stride), 0.0).to(gl.float32)
+    rotated = rotate_runs(x, k + row * 0, C.rotated_columns, C.x_stride)
+    x = gl.convert_layout(rotated, LAYOUT, assert_trivial=True)
 
     amax = gl.reduce(gl.reduce(gl.abs(x), 0, larger, keep_dims=True), 2, larger, keep_dims=True)
     scale = scale_for(amax, None, C.encoding.format.qmax)
@@ -255,7 +258,7 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
         return candidate_configs(problem, resident=False)
 
     def program(self, problem: LinearProblem, config: SmallMConfig) -> Program:
-        return _program(problem, config, problem.x_dtype, None)
+        return _program(problem, config, None)
 
     def bind(
         self, problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
@@ -295,8 +298,7 @@ class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, Lin
         return candidate_configs(problem.linear, resident=True)
 
     def program(self, problem: QuantizeLinearProblem, config: SmallMConfig) -> Program:
-        inputs = problem.quantize
-        return _program(problem.linear, config, inputs.dtype, Encoding.of(inputs))
+        return _program(problem.linear, config, problem.quantize)
 
     def bind(
         self, problem: QuantizeLinearProblem, config: SmallMConfig, launch: Callable[..., None]
@@ -311,8 +313,9 @@ def _declines(problem: LinearProblem) -> str | None:
 
 
 def _program(
-    problem: LinearProblem, config: SmallMConfig, x_dtype: torch.dtype, encoding: Encoding | None
+    problem: LinearProblem, config: SmallMConfig, inputs: QuantizeProblem | None
 ) -> Program:
+    x_dtype, encoding = (inputs.dtype, Encoding.of(inputs)) if inputs else (problem.x_dtype, None)
     k_chunks = problem.padded_k // 128
     steps = ceil_div(k_chunks, config.chunks)
     constants = _Constants(
@@ -323,6 +326,7 @@ def _program(
         Epilogue.of(problem),
         problem.is_integer,
         encoding,
+        inputs.rotated_columns if inputs else 0,
         resident_chunks=next_power_of_two(steps * config.chunks),
     )
     x, w = pointer(x_dtype, aligned=True), pointer(problem.w_dtype, aligned=True)

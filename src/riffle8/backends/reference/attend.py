@@ -1,14 +1,16 @@
 """One token's attention over a paged cache, to which it first adds its own key and value."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from riffle8.backends.kernel import AttendLaunch, AttendOperands, RotaryOperands, UntunedKernel
+from riffle8.backends.reference.quantize import dequantize, quantize
 from riffle8.backends.reference.rotary import output_gates, split_heads
-from riffle8.pages import PAGE_TOKENS, PageEntry, Slab, tensor_at
-from riffle8.problem import AttendProblem
+from riffle8.pages import KEY_ROTATION, PAGE_TOKENS, PageEntry, Slab, gathered, tensor_at
+from riffle8.problem import AttendProblem, QuantizeProblem
 from riffle8.tracing import NotCapturableError
 
 
@@ -32,8 +34,15 @@ def _attend(
     oldest = 0 if problem.window is None else max(position - problem.window + 1, 0)
     q, k, v = (each[:, 0] for each in split_heads(problem.rotary, inputs))
     slabs = _slabs(operands.table[oldest // PAGE_TOKENS : position // PAGE_TOKENS + 1], oldest)
-    for place, new in zip(slabs[-1].between(position, position + 1), (k, v), strict=True):
-        place[:, :, 0] = new
+    new = [k[:, :, None], v[:, :, None]]
+    if problem.quantized:
+        mean = tensor_at(PageEntry(*operands.table[position // PAGE_TOKENS].tolist()).key_mean)
+        new = _encode(problem.key_quantizer, new[0].float() - mean, new[1])
+    for place, part in zip(slabs[-1].between(position, position + 1), new, strict=True):
+        place.copy_(part)
+    held = gathered(slabs, oldest, position + 1)
+    if problem.quantized:
+        held = _decode(held, mean)
 
     tokens = torch.arange(oldest, position + 1, device=out.device)
     is_read = is_seen = torch.ones_like(tokens, dtype=torch.bool).expand(len(q), -1)
@@ -42,10 +51,7 @@ def _attend(
     if operands.mask is not None:
         is_seen = is_read & operands.mask[:, oldest : position + 1]
     wide = torch.promote_types(q.dtype, torch.float32)
-    keys, values = (
-        torch.cat(parts, 2).to(wide).where(is_read[:, None, :, None], 0)
-        for parts in zip(*(each.between(oldest, position + 1) for each in slabs), strict=True)
-    )
+    keys, values = (each.to(wide).where(is_read[:, None, :, None], 0) for each in held)
 
     scores = q.to(wide).unflatten(1, (heads.key_heads, -1)) @ keys.mT * problem.scale
     if operands.query_scale is not None:
@@ -63,12 +69,29 @@ def _attend(
     out.copy_(y.view(out.shape))
 
 
+def _encode(quantizer: QuantizeProblem, keys: Tensor, values: Tensor) -> list[Tensor]:
+    """In the order of a slab's parts."""
+    codes, scales = [], []
+    for x, rotation in ((keys, quantizer.rotation), (values, None)):
+        codes.append(x.new_empty(x.shape, dtype=torch.int8))
+        scales.append(x.new_empty((*x.shape[:3], 1), dtype=torch.float32))
+        rows = replace(quantizer, shape=x.shape, block=(1, 1, 1, x.shape[3]), rotation=rotation)
+        quantize(rows, x.contiguous(), codes[-1], scales[-1], None, None, None, None)
+    return codes + scales
+
+
+def _decode(parts: list[Tensor], mean: Tensor) -> list[Tensor]:
+    (keys, values, key_scales, value_scales), row = parts, (1, 1, *mean.shape[2:])
+    keys = dequantize(keys, key_scales, row, torch.float32, KEY_ROTATION)
+    return [keys + mean, dequantize(values, value_scales, row, torch.float32)]
+
+
 def _slabs(table: Tensor, oldest: int) -> list[Slab]:
     """Those of a part of the table, which begins with the page of token `oldest`."""
     ends = {}
     for page, row in enumerate(table.tolist(), oldest // PAGE_TOKENS + 1):
         ends[PageEntry(*row)] = page * PAGE_TOKENS
     return [
-        Slab(entry.first, end, tensor_at(entry.keys), tensor_at(entry.values))
+        Slab(entry.first, end, *map(tensor_at, filter(None, entry[2:6])))
         for entry, end in ends.items()
     ]

@@ -11,6 +11,7 @@ from riffle8.backends.reference.codes import encode, round_stochastically
 from riffle8.blocks import Block, block_maximum, spread
 from riffle8.formats import SMALLEST_AMAX, Format
 from riffle8.problem import DequantizeProblem, QuantizeProblem, ScaleProblem
+from riffle8.rotation import rotate
 
 # Float32 copies are made a slab at a time, so that quantizing needs little more than its result.
 _SLAB_ELEMENTS = 1 << 20
@@ -41,7 +42,8 @@ class ReferenceScale(UntunedKernel[ScaleProblem, ScaleLaunch]):
         format, block = problem.quantize.format, problem.quantize.block
 
         def run(x: Tensor, scale: Tensor, amax_limit: float | None, rows: Tensor | None) -> None:
-            scale.copy_(_symmetric_scale(_zero_invalid_rows(x, rows), format, block, amax_limit))
+            x = _rotated(_zero_invalid_rows(x, rows), problem.quantize)
+            scale.copy_(_symmetric_scale(x, format, block, amax_limit))
 
         return run
 
@@ -57,7 +59,7 @@ class ReferenceDequantize(UntunedKernel[DequantizeProblem, DequantizeLaunch]):
         self, problem: DequantizeProblem, config: None, device: torch.device
     ) -> DequantizeLaunch:
         def run(codes: Tensor, scale: Tensor, out: Tensor) -> None:
-            out.copy_(dequantize(codes, scale, problem.block, problem.dtype))
+            out.copy_(dequantize(codes, scale, problem.block, problem.dtype, problem.rotation))
 
         return run
 
@@ -76,7 +78,7 @@ def quantize(
         codes.copy_(x)
         return
     shape, block = problem.shape, problem.block
-    x, codes = _zero_invalid_rows(x.view(shape), rows), codes.view(shape)
+    x, codes = _rotated(_zero_invalid_rows(x.view(shape), rows), problem), codes.view(shape)
     if problem.scaling == "computed" and zero_point is None:
         scale.copy_(_symmetric_scale(x, problem.format, block, amax_limit))
     elif problem.scaling == "computed" and zero_point is not None:
@@ -93,6 +95,16 @@ def quantize(
         if noise is not None:
             values = round_stochastically(values, problem.format, noise[slab])
         codes[slab] = encode(values, problem.format)
+
+
+def _rotated(x: Tensor, problem: QuantizeProblem) -> Tensor:
+    if not problem.rotated_columns:
+        return x
+    rows = x.reshape(-1, problem.columns)
+    rotated = torch.empty_like(rows, dtype=torch.float32)
+    for slab in _slabs(rows):
+        rotated[slab] = rotate(rows[slab], problem.rotation)
+    return rotated.view(x.shape)
 
 
 def _zero_invalid_rows(x: Tensor, rows: Tensor | None) -> Tensor:
@@ -121,11 +133,17 @@ def _divide(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_full((), divisor)
 
 
-def dequantize(codes: Tensor, scale: Tensor | None, block: Block, dtype: torch.dtype) -> Tensor:
+def dequantize(
+    codes: Tensor,
+    scale: Tensor | None,
+    block: Block,
+    dtype: torch.dtype,
+    rotation: int | None = None,
+) -> Tensor:
     if scale is None:
         return codes.to(dtype, copy=True)
     wide = torch.float64 if dtype == torch.float64 else torch.float32
-    return (codes.to(wide) * spread(scale, codes.shape, block)).to(dtype)
+    return rotate(codes.to(wide) * spread(scale, codes.shape, block), rotation).to(dtype)
 
 
 def _slabs(x: Tensor) -> Iterator[slice]:

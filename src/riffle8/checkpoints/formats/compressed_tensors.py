@@ -20,13 +20,17 @@ from riffle8.convert.scheme import Scheme
 from riffle8.ops.input_rule import InputRule
 
 # Of what riffle8 writes. Each version keeps a checkpoint in tests/fixtures for good.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds the rotation. A checkpoint without one is still version 1
 OWN_KEY = "riffle8"  # holds that version, and what compressed-tensors has no field for
+# It ends the `format` of a rotated group. Other readers then refuse what they would misread.
+ROTATED, _ROTATION = "rotated", 64
 
 _DTYPES = {"float": "fp8", "int": "int8"}
 _STORAGE_FORMATS = (
     "float_quantized",
     "int_quantized",
+    f"float_quantized_{ROTATED}",
+    f"int_quantized_{ROTATED}",
     "naive_quantized",
     "pack_quantized",
     "mxfp8_quantized",
@@ -43,7 +47,7 @@ def describe(fields: Fields) -> Description:
             f"formats up to {FORMAT_VERSION}; upgrade riffle8"
         )
     if section(fields, "transform_config"):
-        raise ValueError("transform_config describes rotations, which riffle8 does not apply")
+        raise ValueError("transform_config describes rotations that riffle8 does not apply")
     if (sparsity := word(section(fields, "sparsity_config"), "format", "dense")) != "dense":
         raise ValueError(f"weights in the sparse format {sparsity!r} cannot be read")
 
@@ -92,8 +96,9 @@ def _targets(group: Fields) -> list[str]:
 def _scheme(group: Fields, own_inputs: Fields) -> Scheme:
     weights, inputs = section(group, "weights"), section(group, "input_activations")
     dtype, block = _dtype(weights, "weights"), _weight_block(weights)
+    rotation = _ROTATION if word(group, "format", "dense").endswith(ROTATED) else None
     if not inputs:
-        return Scheme(dtype, block, inputs=None)
+        return Scheme(dtype, block, inputs=None, rotation=rotation)
     if _dtype(inputs, "input_activations") != dtype:
         raise ValueError("weights and input_activations must both be float or both be int")
 
@@ -110,7 +115,7 @@ def _scheme(group: Fields, own_inputs: Fields) -> Scheme:
     rule = replace(
         rule, block=own_inputs.get("block", rule.block), amax_limit=own_inputs.get("amax_limit")
     )
-    return Scheme(dtype, block, rule, static=not dynamic)
+    return Scheme(dtype, block, rule, static=not dynamic, rotation=rotation)
 
 
 def _dtype(arguments: Fields, name: str) -> str:

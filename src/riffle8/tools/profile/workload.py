@@ -11,6 +11,7 @@ from riffle8.layouts import layout_named
 from riffle8.ops.linear_plan import Signature, as_kernels_give_it, pose_problems
 from riffle8.ops.storage import Spec, best_layout
 from riffle8.problem import LinearProblem, QuantizeProblem
+from riffle8.rotation import check_rotation
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Workload:
     zero_point: bool = False
     fast_accum: bool = False
     amax: bool = False
+    rotation: int | None = None
 
     def __post_init__(self) -> None:
         x, w = dtype_name(self.x_dtype), dtype_name(self.w_dtype)
@@ -46,6 +48,8 @@ class Workload:
             raise ValueError("a weight-only product takes floats, with no scale or zero point")
         if self.zero_point and self.w_dtype != torch.int8:
             raise ValueError(f"a zero point needs an INT8 weight, got {w}")
+        if check_rotation(self.rotation) and not self.from_floats:
+            raise ValueError("the quantizer rotates, so a rotation needs x in floats, to quantize")
         if self.static and self.x_block not in ("row", "tensor"):
             raise ValueError(f"a static scale is for all of x, not for blocks of {self.x_block}")
 
@@ -59,6 +63,7 @@ class Workload:
         layout = best_layout(hardware).name if self.layout == "auto" else self.layout
         rule = None if self.weight_only else self.x_block
         spec = Spec(self.w_block, layout_named(layout).name, False, rule, not self.zero_point)
+        spec = spec._replace(rotation=self.rotation)
         anywhere = torch.device("meta")  # `hardware` stands for the device
         call = Signature(
             x_shape=(self.m, self.k),

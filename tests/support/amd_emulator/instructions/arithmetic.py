@@ -25,6 +25,10 @@ def larger(a, b, choose=np.fmax):
     return np.where(a == b, np.where(np.signbit(a), b, a), choose(a, b))
 
 
+def maximum3(a, b, c):
+    return larger(larger(a, b, np.maximum), c, np.maximum)
+
+
 def smaller(a, b, choose=np.fmin):
     return np.where(a == b, np.where(np.signbit(a), a, b), choose(a, b))
 

@@ -5,7 +5,7 @@ import operator
 import numpy as np
 
 from tests.support.amd_emulator.errors import require
-from tests.support.amd_emulator.instructions.arithmetic import FP8, fma, halves
+from tests.support.amd_emulator.instructions.arithmetic import FP8, fma, halves, larger, maximum3
 from tests.support.amd_emulator.instructions.registry import models
 from tests.support.amd_emulator.instructions.sources import TYPES, source, write_result
 from tests.support.amd_emulator.operands import Register
@@ -14,6 +14,8 @@ _U16, _F16, _F32 = TYPES["u16"], TYPES["f16"], TYPES["f32"]
 _PAIRWISE = {"v_pk_add_f32": operator.add, "v_pk_mul_f32": operator.mul, "v_pk_fma_f32": fma}
 _PAIRWISE |= {"v_pk_add_f16": operator.add, "v_pk_mul_f16": operator.mul}
 _PAIRWISE |= {"v_pk_add_u16": operator.add, "v_pk_lshlrev_b16": lambda by, a: a << (by & 15)}
+_PAIRWISE |= {"v_pk_lshrrev_b16": lambda by, a: a >> (by & 15), "v_pk_max_f16": larger}
+_PAIRWISE |= {"v_pk_maximum3_f16": maximum3}
 
 
 def _element(waves, operand, index, dtype=_F32):

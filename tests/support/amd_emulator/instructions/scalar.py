@@ -37,6 +37,8 @@ _KEEP_SCC = {
     "s_mul_hi_u32": lambda scc, a, b: a * b >> 32,
     "s_brev_b32": lambda scc, a: (_bits(a, 32) << np.arange(31, -1, -1)).sum(1),
     "s_ff1_i32_b64": lambda scc, a: np.where(a == 0, -1, _bits(a, 64).argmax(1)),
+    "s_pack_ll_b32_b16": lambda scc, a, b: a & 0xFFFF | (b & 0xFFFF) << 16,
+    "s_pack_lh_b32_b16": lambda scc, a, b: a & 0xFFFF | b & 0xFFFF0000,
     "s_bitset0_b32": lambda scc, a, bit: a & ~(1 << (bit & 31)),
     "s_bitset1_b32": lambda scc, a, bit: a | 1 << (bit & 31),
 }
@@ -80,7 +82,7 @@ _READ_THEIR_RESULT = ("s_addk_i32", "s_mulk_i32", "s_bitset0_b32", "s_bitset1_b3
 def _values(waves, inst, sources):
     if inst.opcode in _READ_THEIR_RESULT:
         sources = inst.operands
-    dwords, signed = int(inst.opcode[-2:]) // 32, inst.opcode[-3] == "i"
+    dwords, signed = -(-int(inst.opcode[-2:]) // 32), inst.opcode[-3] == "i"
     # The count of a 64-bit shift is one register.
     return [waves.read_scalar(each, getattr(each, "count", dwords), signed) for each in sources]
 

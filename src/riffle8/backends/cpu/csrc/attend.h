@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exponential.h"
+#include "quantize.h"
 #include "rotary.h"
 
 namespace {
@@ -12,9 +13,43 @@ constexpr int64_t kAttendWorthWaking = 1 << 15;  // products of a query's and a 
 
 // As in pages.py.
 struct PageEntry {
-  char *keys, *values;
   int64_t first, tokens;
+  char *keys, *values;
+  float *key_scales, *value_scales;
+  const char* key_mean;
 };
+
+// Like `widen_row`, for INT8 codes.
+INLINE void decode_row(const char* codes, float scale, int64_t size, float* to) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes)
+    store(to + i, to_float(sign_extend(load<Bytes>(codes + i))) * scale);
+  if (i == size) return;
+  Bytes last = {};
+  memcpy(&last, codes + i, size - i);
+  store(to + i, to_float(sign_extend(last)) * scale);
+}
+
+// Adds the new token's key and value to row `row` of an 8-bit slab. `mean` is widened already, and
+// the other two rows are for work.
+NOINLINE void store_codes(const AttendPlan& plan, const TokenHeads& heads, int64_t key_head,
+                          const PageEntry& entry, int64_t row, const float* mean, float* rounded,
+                          float* wide) {
+  const int64_t size = plan.rotary.head_size;
+  Quantizer quantizer = plan.key_quantizer;
+  const auto encode = [&](char* codes, float* scales) {
+    quantize_row(quantizer, wide, reinterpret_cast<uint8_t*>(codes) + row * size, scales + row,
+                 nullptr, kNoLimit);
+  };
+  heads.key(key_head, rounded);
+  widen_row(rounded, plan.rotary.type, size, wide);
+  for (int64_t i = 0; i < size; ++i) wide[i] -= mean[i];
+  encode(entry.keys, entry.key_scales);
+  heads.value(key_head, rounded);
+  widen_row(rounded, plan.rotary.type, size, wide);
+  quantizer.rotated_columns = 0;
+  encode(entry.values, entry.value_scales);
+}
 
 // The products of `query` with kLanes rows, one in each lane.
 template <int Rows = kLanes>
@@ -41,6 +76,7 @@ INLINE float sum_lanes(F32 lanes) {
 // One query's running softmax. Its numerator is a row elsewhere.
 struct Softmax {
   float top, total;
+  float offset;  // the query times the mean that 8-bit keys lack
 
   // Turns the logits of a run into weights, and gives the factor by which earlier ones shrink.
   INLINE float absorb(float* logits) {
@@ -91,7 +127,7 @@ Status attend(const AttendPlan* plan, const void* projected, const void* cos, co
   const int64_t group = p.query_heads / p.key_heads, row_bytes = size * size_of(type);
   const int64_t work = p.batch * p.query_heads * (position - in_window) * size;
   threads = threads_for(work, kAttendWorthWaking, threads);
-  const int64_t own_rows = TokenHeads::kRows + 2 * group + 2 * kRunTokens;
+  const int64_t own_rows = TokenHeads::kRows + 2 * group + 2 * kRunTokens + 1;
   const Arrays<float> floats(own_rows * threads, padded_row(size));
   const Arrays<Softmax> softmaxes(threads, group);
   if (!floats || !softmaxes) return kOutOfMemory;
@@ -104,38 +140,53 @@ Status attend(const AttendPlan* plan, const void* projected, const void* cos, co
     const TokenHeads heads(p, inputs, sequence, floats, own);
     float *queries = floats[own + TokenHeads::kRows], *sums = queries + group * stride;
     float *keys = sums + group * stride, *values = keys + kRunTokens * stride;
+    float* mean = values + kRunTokens * stride;
     Softmax* softmax = softmaxes[thread_number()];
-    const auto offset = [&](int64_t token) {
+    const auto row_of = [&](int64_t token) {
       const PageEntry& entry = table[token / page];
-      return (owner * entry.tokens + token - entry.first) * row_bytes;
+      return owner * entry.tokens + token - entry.first;
     };
     const auto result = [&](int64_t member) {
       return element(out, type, (owner * group + member) * size);
     };
 
-    heads.key(key_head, table[position / page].keys + offset(position));
-    heads.value(key_head, table[position / page].values + offset(position));
+    const PageEntry& newest = table[position / page];
+    if (plan->quantized) {
+      widen_row(newest.key_mean + owner * row_bytes, type, size, mean);
+      store_codes(*plan, heads, key_head, newest, row_of(position), mean, keys, values);
+    } else {
+      heads.key(key_head, newest.keys + row_of(position) * row_bytes);
+      heads.value(key_head, newest.values + row_of(position) * row_bytes);
+    }
     for (int64_t member = 0; member < group; ++member) {
       const int64_t head = key_head * group + member;
       heads.query(head, result(member));  // rounded, as a prompt's queries are
-      widen_row(result(member), type, size, queries + member * stride);
+      float *query = queries + member * stride, offset = 0;
+      widen_row(result(member), type, size, query);
+      if (plan->quantized) {
+        // A plain softmax does not notice what all its logits share.
+        for (int64_t i = 0; (sinks || plan->softcap) && i < size; ++i) offset += query[i] * mean[i];
+        rotate_runs(query, plan->key_quantizer.rotated_columns);
+      }
       memset(sums + member * stride, 0, stride * sizeof(float));
-      softmax[member] =
-          sinks ? Softmax{load_float(sinks, plan->sinks_type, head), 1} : Softmax{kHidden, 0};
+      softmax[member] = sinks ? Softmax{load_float(sinks, plan->sinks_type, head), 1, offset}
+                              : Softmax{kHidden, 0, offset};
     }
 
     const float scale = plan->scale * (query_scale ? query_scale[sequence] : 1.0f);
     const int64_t oldest = starts ? min(max(in_window, starts[sequence]), position) : in_window;
     for (int64_t first = oldest / kRunTokens * kRunTokens; first <= position; first += kRunTokens) {
       const PageEntry& entry = table[first / page];
-      const int64_t at = offset(first);
       int32_t is_seen[kRunTokens];
-      for (int64_t t = 0, token = first; t < kRunTokens; ++t, ++token) {
+      for (int64_t t = 0, token = first, row = row_of(first); t < kRunTokens; ++t, ++token, ++row) {
         is_seen[t] =
             token >= oldest && token <= position && (!mask || mask[sequence * mask_length + token]);
-        if (is_seen[t]) {
-          widen_row(entry.keys + at + t * row_bytes, type, size, keys + t * stride);
-          widen_row(entry.values + at + t * row_bytes, type, size, values + t * stride);
+        if (is_seen[t] && plan->quantized) {
+          decode_row(entry.keys + row * size, entry.key_scales[row], size, keys + t * stride);
+          decode_row(entry.values + row * size, entry.value_scales[row], size, values + t * stride);
+        } else if (is_seen[t]) {
+          widen_row(entry.keys + row * row_bytes, type, size, keys + t * stride);
+          widen_row(entry.values + row * row_bytes, type, size, values + t * stride);
         } else {
           memset(keys + t * stride, 0, stride * sizeof(float));
           memset(values + t * stride, 0, stride * sizeof(float));
@@ -144,7 +195,8 @@ Status attend(const AttendPlan* plan, const void* projected, const void* cos, co
       for (int64_t member = 0; member < group; ++member) {
         float weights[kRunTokens];
         for (int64_t t = 0; t < kRunTokens; t += kLanes) {
-          F32 logit = dots(queries + member * stride, keys + t * stride, stride, size) * scale;
+          F32 logit = dots(queries + member * stride, keys + t * stride, stride, size);
+          logit = (logit + softmax[member].offset) * scale;
           if (const float cap = plan->softcap)
             logit = gated(splat<F32>(2 * cap), logit * (2 / cap)) - cap;  // cap * tanh(logit / cap)
           store(weights + t, load<I32>(is_seen + t) ? logit : kHidden);

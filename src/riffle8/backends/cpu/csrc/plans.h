@@ -12,9 +12,10 @@ enum Activation : int32_t { kSilu, kGeluTanh, kGelu };
 // How one row of floats becomes codes.
 struct Quantizer {
   int64_t columns;
-  int64_t group;       // columns that share a scale
-  int64_t block_rows;  // rows that share a scale; 1 if it is computed
-  Type format;         // a float type leaves the row unscaled
+  int64_t group;            // columns that share a scale
+  int64_t block_rows;       // rows that share a scale; 1 if it is computed
+  int64_t rotated_columns;  // the leading ones, in runs of 64
+  Type format;              // a float type leaves the row unscaled
   int32_t mantissa_bits, exponent_bias;
   int32_t computes_scale;
   float qmax, lowest, highest;
@@ -56,6 +57,8 @@ struct AttendPlan {
   int64_t page_tokens, window;
   float scale, softcap;  // a softcap of 0 is none
   Type sinks_type;
+  int32_t quantized;  // the pages hold INT8 codes
+  Quantizer key_quantizer;
 };
 
 // As in problem.py's DeltaProblem and DeltaHeads.

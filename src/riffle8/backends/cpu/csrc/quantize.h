@@ -2,6 +2,7 @@
 #pragma once
 
 #include "floats.h"
+#include "rotation.h"
 #include "threads.h"
 
 namespace {
@@ -84,10 +85,12 @@ INLINE void encode_run(const float* x, int64_t count, uint8_t* codes, Encode enc
   memcpy(codes + i, &last, count - i);
 }
 
-// x has `padded_row` floats. The scales and zero points are written if they are computed.
-NOINLINE void quantize_row(const Quantizer& quantizer, const float* x, uint8_t* codes, float* scale,
+// x has `padded_row` floats, which a rotation changes. The scales and zero points are written if
+// they are computed.
+NOINLINE void quantize_row(const Quantizer& quantizer, float* x, uint8_t* codes, float* scale,
                            int32_t* zero_point, float amax_limit) {
   const Quantizer q = quantizer;  // a copy that the stores below cannot alias
+  rotate_runs(x, q.rotated_columns);
   if (q.computes_scale) {
     for (int64_t start = 0, g = 0; start < q.columns; start += q.group, ++g) {
       const int64_t count = min(q.group, q.columns - start);

@@ -77,6 +77,7 @@ INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE U32 zero_extend(Words words) { return (U32)_mm512_cvtepu16_epi32((__m256i)words); }
 INLINE I32 sign_extend(Words words) { return (I32)_mm512_cvtepi16_epi32((__m256i)words); }
+INLINE I32 sign_extend(Bytes bytes) { return (I32)_mm512_cvtepi8_epi32((__m128i)bytes); }
 INLINE Words low_words(U32 lanes) { return (Words)_mm512_cvtepi32_epi16((__m512i)lanes); }
 INLINE Bytes low_bytes(U32 lanes) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)lanes); }
 INLINE Words first_half(U16 words) { return (Words)_mm512_castsi512_si256((__m512i)words); }
@@ -98,6 +99,7 @@ INLINE F32 add_pairs(F32 a, F32 b) {
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE U32 zero_extend(Words words) { return (U32)_mm256_cvtepu16_epi32((__m128i)words); }
 INLINE I32 sign_extend(Words words) { return (I32)_mm256_cvtepi16_epi32((__m128i)words); }
+INLINE I32 sign_extend(Bytes bytes) { return (I32)_mm256_cvtepi8_epi32(_mm_loadu_si64(&bytes)); }
 INLINE Words first_half(U16 words) { return (Words)_mm256_castsi256_si128((__m256i)words); }
 INLINE Words second_half(U16 words) { return (Words)_mm256_extracti128_si256((__m256i)words, 1); }
 INLINE F32 from_float16(Words halves) { return _mm256_cvtph_ps((__m128i)halves); }
@@ -131,6 +133,7 @@ typedef int16_t SignedWords __attribute__((vector_size(kLanes * 2)));
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 INLINE U32 zero_extend(Words words) { return __builtin_convertvector(words, U32); }
 INLINE I32 sign_extend(Words words) { return __builtin_convertvector((SignedWords)words, I32); }
+INLINE I32 sign_extend(Bytes bytes) { return (__builtin_convertvector(bytes, I32) ^ 128) - 128; }
 INLINE Words low_words(U32 lanes) { return __builtin_convertvector(lanes, Words); }
 INLINE Bytes low_bytes(U32 lanes) { return __builtin_convertvector(lanes, Bytes); }
 INLINE Words first_half(U16 words) { return Words{words[0], words[1], words[2], words[3]}; }
