@@ -31,6 +31,7 @@ class _Plan(NamedTuple):
 
 
 class FusedForward(StandIn):
+    __slots__ = ("_state",)
     method = "forward"
 
     def __init__(self, model: nn.Module) -> None:

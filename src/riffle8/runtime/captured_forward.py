@@ -1,6 +1,7 @@
 """A model's `forward`, which answers from a captured graph when one token is added to a cache."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import threading
@@ -21,7 +22,7 @@ from riffle8.runtime.cache import CACHE_NAMES
 from riffle8.runtime.fixed_cache import measure
 from riffle8.runtime.stand_in import StandIn
 from riffle8.runtime.step_graph import StepGraph
-from riffle8.runtime.watch import Watch, why_not_stock
+from riffle8.runtime.watch import Watch, foreign_forward, why_not_stock
 from riffle8.tracing import NotCapturableError, is_traced
 
 logger = logging.getLogger("riffle8")
@@ -32,11 +33,14 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 class CapturedForward(StandIn):
+    __slots__ = (
+        *("_checked_at_hook", "_failures", "_first_cache", "_graphs", "_in_use"),
+        *("_is_generating", "_obstacle", "_reported", "_watch"),
+    )
     method = "forward"
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._in_use = threading.RLock()
         self._graphs: list[tuple[Hashable, Hashable, StepGraph]] = []  # the latest last
         self._watch: Watch | None = None
@@ -51,7 +55,7 @@ class CapturedForward(StandIn):
         model = self.model
         if not torch.compiler.is_compiling() and self._in_use.acquire(blocking=False):
             try:
-                inputs = dict(zip(self._names, args, strict=False), **kwargs)
+                inputs = dict(zip(_parameters(type(model).forward), args, strict=False), **kwargs)
                 if len(inputs) == len(args) + len(kwargs) and (graph := self._graph(model, inputs)):
                     return graph(model, inputs)
             except NotCapturableError as reason:
@@ -186,6 +190,11 @@ class CapturedForward(StandIn):
             logger.info("this model's decoding steps run uncaptured: %s", reason)
 
 
+@functools.lru_cache(64)
+def _parameters(forward: Callable) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
 def _dense_tokens(graphs: list[tuple[Hashable, Hashable, StepGraph]]) -> int:
     return sum(graph.fixed.dense_tokens for *_, graph in graphs)
 
@@ -262,6 +271,8 @@ def _obstacle_in(model: Any) -> str | None:
         return "it is not on one GPU or on the CPU"
     if any(global_hook_tables()):
         return "every module has a hook"
+    if reason := foreign_forward(model):
+        return f"it {reason}"
     for name, module in model.named_modules():
         # A replay would call no hook, and other code may do what a capture does not see.
         if module is not model and (reason := why_not_stock(module, also=("peft",))):

@@ -43,6 +43,7 @@ def steps_captured(model: nn.Module) -> Iterator[None]:
 
 
 class Generate(StandIn):
+    __slots__ = ()
     method = "generate"
 
     def __call__(self, *args: Any, **options: Any) -> Any:

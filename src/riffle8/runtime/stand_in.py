@@ -6,6 +6,7 @@ Its class, its modules and its `state_dict()` stay as they are.
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -15,6 +16,8 @@ from torch import nn
 class StandIn:
     """A copy or a pickle of the model gets a new one, with nothing that this one has prepared."""
 
+    # With a `__dict__`, `functools.wraps` would copy a stand-in's workings into its wrapper.
+    __slots__ = ("_attributes", "_class", "_model")
     method: ClassVar[str]
 
     def __init__(self, model: nn.Module) -> None:
@@ -26,7 +29,7 @@ class StandIn:
     @classmethod
     def install(cls, model: nn.Module) -> None:
         """Unless someone else stands there already."""
-        for kind in (cls, _Conversion):
+        for kind in (cls, _Conversion, _Copying):
             vars(model).setdefault(kind.method, kind(model))
 
     @property
@@ -36,6 +39,9 @@ class StandIn:
         if model is None:
             model = object.__new__(self._class)
             vars(model).update(self._attributes)
+        elif type(model) is not self._class:
+            self._class = type(model)
+            self.forget()
         return model
 
     def original(self, model: nn.Module) -> Any:
@@ -59,17 +65,43 @@ class _Conversion(StandIn):
     method = "_apply"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for each in stand_ins(self.model):
-            each.forget()
+        for each in list(vars(self.model).values()):
+            if isinstance(each, StandIn):
+                each.forget()
         return self.original(self.model)(*args, **kwargs)
 
 
+class _Copying(StandIn):
+    """Without it, a shallow copy would share the stand-ins, and they would run the original."""
+
+    method = "__reduce_ex__"
+
+    def __call__(self, protocol: int) -> Any:
+        model = self.model
+        make, arguments, state, *rest = self.original(model)(protocol)
+        own = {each.method: type(each) for each in stand_ins(model)}
+        state = {name: value for name, value in state.items() if name not in own}
+        return with_stand_ins, (make, arguments, list(own.values())), state, *rest
+
+
+def with_stand_ins(make: Callable, arguments: tuple, kinds: list[type[StandIn]]) -> nn.Module:
+    """Pickles name this function and those classes, so they keep their names and modules."""
+    model = make(*arguments)
+    vars(model).update({kind.method: kind(model) for kind in kinds})
+    return model
+
+
 def stand_ins(model: nn.Module) -> list[StandIn]:
-    return [each for each in vars(model).values() if isinstance(each, StandIn)]
+    """Those that are in their places. Whoever wraps one may keep it under another name."""
+    attributes = vars(model).items()
+    return [each for name, each in attributes if isinstance(each, StandIn) and name == each.method]
 
 
 def remove_stand_ins(model: nn.Module, *kinds: type[StandIn]) -> None:
     """Those of exactly these kinds."""
     for each in stand_ins(model):
-        if type(each) in (*kinds, _Conversion):
+        if type(each) in kinds:
+            del vars(model)[each.method]
+    if all(type(each) in (_Conversion, _Copying) for each in stand_ins(model)):
+        for each in stand_ins(model):
             del vars(model)[each.method]

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -114,7 +114,16 @@ def why_not_stock(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
 def foreign_code(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
     """What its class runs that is not from torch, transformers or one of these packages."""
     own_class = type(module).__name__, type(module).__module__
-    for name, origin in (own_class, *_code_of(type(module).forward, set())):
+    return _first_foreign([own_class], also) or foreign_forward(module, also)
+
+
+def foreign_forward(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
+    """The same, where a subclass that only inherits its `forward` does not count."""
+    return _first_foreign(_code_of(type(module).forward, set()), also)
+
+
+def _first_foreign(code: Iterable[tuple[str, str]], also: tuple[str, ...]) -> str | None:
+    for name, origin in code:
         if origin.partition(".")[0] not in (*_STOCK, *also):
             return f"runs {name} from {origin}"
     return None
