@@ -50,7 +50,8 @@ def rotated_weight(*shape, device="cpu"):
 
 def assert_rounds(q, values):
     """The fused quantizers' rule, against float64."""
-    exact = r8.quantize(exact_rotation(values).cpu(), "int8")
+    with r8.use_backend("reference"):
+        exact = r8.quantize(exact_rotation(values).cpu(), "int8")
     torch.testing.assert_close(q.scale.cpu(), exact.scale, rtol=1e-5, atol=0)
     differences = (q.codes.cpu().int() - exact.codes.int()).abs()
     assert differences.max() <= 1

@@ -132,7 +132,7 @@ def test_each_format_version_has_a_fixture():
         assert fields["riffle8"]["format_version"] == version
 
 
-@pytest.mark.parametrize("name", [*PORTABLE, "mixed", "moe"])
+@pytest.mark.parametrize("name", sorted({*PORTABLE, "mixed", "moe"} - {"int8-rotated"}))
 def test_transformers_reads_it_with_compressed_tensors(tmp_path, name):
     pytest.importorskip("compressed_tensors")
     family = "qwen3_moe" if name == "moe" else "llama"

@@ -90,7 +90,7 @@ def test_scattering_gives_each_row_its_tokens_codes(target, dtype, block, option
     if "scale" in options:
         scale = expected.scale
     scaling = "computed" if scale is None else "given"
-    wanted = Target(dtype, block, scaling, options.get("amax_limit"), scale)
+    wanted = Target(dtype, block, scaling, options.get("amax_limit"), None, scale)
     choice = expert_ops.plan_scatter(form_of(x), 3, wanted[:-1])
     assert choice.kernel == kernel_of(target, "scatter_quantize")
     codes, scales = expert_ops.scatter_quantize(x, rows, wanted)

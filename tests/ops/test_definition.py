@@ -33,7 +33,7 @@ def call_every_operator(device, alone):
     offsets = torch.tensor([2, 5], device=device)
     r8.grouped_linear(x.clone().requires_grad_(), experts, offsets).sum().backward()
     r8.linear(x, packed_weight(16, 64, device, "int8"), x[0, :16])
-    target = Target(torch.int8, "row", "computed", None, None)
+    target = Target(torch.int8, "row", "computed", None, 64, None)
     scatter_quantize(x[:2], sort_choices(tokens, 2)[0], target)
     alone.join(alone.sum(x), 64)
 

@@ -30,6 +30,10 @@ def set_cache(model: nn.Module, cache: str | None) -> None:
         )
 
 
+def has_8_bit_cache(model: nn.Module) -> bool:
+    return any(CACHE_SETTING in vars(each) for each in model.modules())
+
+
 def describe_cache(model: nn.Module) -> Iterator[str]:
     for stack, count in _paged_layers(model):
         if CACHE_SETTING in vars(stack):

@@ -38,7 +38,7 @@ class Target(NamedTuple):
         block: BlockLike,
         scale: float | Tensor | None,
         amax_limit: float | None,
-        rotation: int | None,
+        rotation: int | None = None,
     ) -> "Target":
         """From a user's arguments for quantizing a tensor like x."""
         check_float_dtype("x's dtype", x.dtype)

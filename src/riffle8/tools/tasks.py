@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from riffle8.checkpoints.files import first_line
+from riffle8.models.cache_setting import has_8_bit_cache
 from riffle8.tools.measures import Distributions, Embeddings, Measure, Scores
 from riffle8.tools.text import Inputs, Tokenizing
 
@@ -55,7 +56,8 @@ class NextToken(Task):
         return Example({"input_ids": window}, window[0, 1:])
 
     def outputs(self, model: Any, example: Example) -> Tensor:
-        return _call(model, example.inputs, use_cache=False).logits[0, :-1]
+        # A prompt attends to its keys and values as they are stored, so their rounding shows.
+        return _call(model, example.inputs, use_cache=has_8_bit_cache(model)).logits[0, :-1]
 
 
 class MaskedToken(Task):

@@ -23,6 +23,14 @@ from riffle8.backends.gpu.attend_codes import (
     split_queries,
     widen_pairs,
 )
+from riffle8.backends.gpu.attend_config import (
+    TILE_ROWS,
+    AttendConfig,
+    candidate_configs,
+    count_teams,
+    kept_rows_of,
+    turning_of,
+)
 from riffle8.backends.gpu.codes import Encoding
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
 from riffle8.backends.gpu.rotary import (
@@ -34,27 +42,16 @@ from riffle8.backends.gpu.rotary import (
 )
 from riffle8.backends.gpu.tiles import await_product
 from riffle8.backends.kernel import AttendLaunch, AttendOperands, RotaryOperands
-from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.blocks import ceil_div
 from riffle8.pages import ENTRY_FIELDS, PAGE_TOKENS
 from riffle8.problem import AttendProblem
 
-_ROWS = tl.constexpr(16)  # the fewest that a matrix instruction takes
+_ROWS = tl.constexpr(TILE_ROWS)
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _ENTRY = tl.constexpr(ENTRY_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))  # logits are kept in base 2
 _HIDDEN = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
-_MOST_SPLITS = 64
 _WIDEST_HEAD = 512
-
-
-@dataclass(frozen=True)
-class AttendConfig:
-    block: int  # tokens at a time; it divides a page
-    warps: int
-    stages: int
-    early: int  # how many blocks are fetched while the projection is still being computed
-    splits: int = 1  # the most programs for one key head of one sequence
-    fewest_blocks: int = 1  # for a split; fewer would save less than adding the parts costs
 
 
 @dataclass(frozen=True)
@@ -268,9 +265,8 @@ def _attend_kernel(
         mean = tl.load(means + owner * SIZE + lane, lane < SIZE, 0.0).to(tl.float32)
     early = ()
     for _ in tl.static_range(C.config.early):
-        rows = _pointers(
-            _look_up(table_ptr, tl.minimum(first, position), owner, C), projected_ptr, C
-        )
+        found = _look_up(table_ptr, tl.minimum(first, position), owner, C)
+        rows = _pointers(found, projected_ptr, C)
         early += ((_fetch(rows, first, span, C), _sight(mask_row, first, span, C)),)  # type: ignore[assignment]
         first += BLOCK
     # The loop looks these up a turn ahead. Else it would wait for them, and not overlap its loads.
@@ -369,36 +365,16 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
         return self.configs(problem)[0]
 
     def configs(self, problem: AttendProblem) -> Sequence[AttendConfig]:
-        hardware, teams = problem.hardware, _teams(problem)
-        element_bytes = 1 if problem.quantized else problem.rotary.dtype.itemsize
-        token_bytes = 2 * _turning(problem).lanes * element_bytes
-
-        def fitted(tokens: int, warps: int, stages: int, early: int) -> AttendConfig:
-            stages = stages if hardware.vendor == "nvidia" else 1
-            room = 1 << (hardware.shared_memory // (stages + 1)).bit_length() - 1
-            block = max(min(tokens, room // token_bytes), 16)
-            fitting = max(min(hardware.shared_memory // (block * token_bytes) - 1, stages), 1)
-            return AttendConfig(block, warps * 32 // hardware.lanes, fitting, early)
-
-        def split(config: AttendConfig, per_processor: int, fewest_tokens: int) -> AttendConfig:
-            splits = min(max(per_processor * hardware.processors // teams, 1), _MOST_SPLITS)
-            fewest = ceil_div(fewest_tokens, config.block)
-            return replace(config, splits=splits, fewest_blocks=fewest)
-
-        # A few programs are waited for, so each wants its first keys early and many threads. Many
-        # are bound by memory, and want two rounds of three on a processor, which evens out padding.
-        eager = fitted(PAGE_TOKENS, 8, 2, 1) if token_bytes <= 512 else fitted(32, 4, 3, 1)
-        few, many = split(eager, 1, 1), split(fitted(64, 4, 3, 0), 6, 384)
-        return [few, many] if 2 * teams <= hardware.processors else [many, few]
+        return candidate_configs(problem)
 
     def program(self, problem: AttendProblem, config: AttendConfig) -> Program:
-        rotary, turning = problem.rotary, _turning(problem)
-        kept = _kept_rows(problem)
+        rotary, turning = problem.rotary, turning_of(problem)
+        kept = kept_rows_of(problem)
         constants = _Constants(
             replace(config, splits=1, fewest_blocks=1),  # which only the launch needs
             turning,
             rotary.heads.group,
-            ceil_div(rotary.heads.group, _ROWS.value),
+            ceil_div(rotary.heads.group, TILE_ROWS),
             kept,
             min(max(4096 // (kept * turning.lanes), 1), 8),
             problem.softcap,
@@ -428,9 +404,9 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
     def bind(
         self, problem: AttendProblem, config: AttendConfig, launch: Callable[..., None]
     ) -> AttendLaunch:
-        teams, window = _teams(problem), min(problem.window or 2**30, 2**30)
-        grid, lanes = teams * config.splits, _turning(problem).lanes
-        floats = grid * _kept_rows(problem) * (lanes + 1) if config.splits > 1 else 1
+        teams, window = count_teams(problem), min(problem.window or 2**30, 2**30)
+        grid, lanes = teams * config.splits, turning_of(problem).lanes
+        floats = grid * kept_rows_of(problem) * (lanes + 1) if config.splits > 1 else 1
         sizes = problem.rotary.angle_batch, teams, config.splits, config.fewest_blocks
 
         def run(inputs: RotaryOperands, operands: AttendOperands, out: Tensor) -> None:
@@ -440,17 +416,3 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
             launch(grid, *tensors, problem.scale, window, mask_length, *sizes)
 
         return run
-
-
-def _turning(problem: AttendProblem) -> Turning:
-    turning = Turning.of(problem.rotary)  # an INT8 matrix instruction takes 32 elements at least
-    return replace(turning, lanes=max(turning.lanes, 32)) if problem.quantized else turning
-
-
-def _teams(problem: AttendProblem) -> int:
-    heads = problem.rotary.heads
-    return problem.rotary.batch * heads.key_heads * ceil_div(heads.group, _ROWS.value)
-
-
-def _kept_rows(problem: AttendProblem) -> int:
-    return min(next_power_of_two(problem.rotary.heads.group), _ROWS.value)
