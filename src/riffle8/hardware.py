@@ -101,6 +101,17 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        return default_device()
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"device {str(device)!r} cannot be used: {str(error).splitlines()[0]}"
+        ) from error
+
+
 @functools.cache
 def capabilities_of(device: torch.device) -> Capabilities:
     if device.type == "cpu":

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from torch import nn
 
-from riffle8.convert.save_guard import SaveGuard
+from riffle8.convert.own_methods import SavePretrained
 from riffle8.convert.scheme import Scheme
 from riffle8.models.fusion import install_stand_ins
 
@@ -18,10 +18,10 @@ def _new_fused_layer(unfused_class: type) -> object:
     return object.__new__(unfused_class)
 
 
-def _save_guard(model: nn.Module) -> SaveGuard:
+def _save_guard(model: nn.Module) -> SavePretrained:
     """Each of transformers' models has one, which is read after its layers."""
     install_stand_ins(model, fuses=vars(_unpickled).pop("fused_layer", False))
-    return SaveGuard(model)
+    return SavePretrained(model)
 
 
 _MEMBERS: dict[str, dict[str, object]] = {

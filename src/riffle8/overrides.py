@@ -12,7 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from riffle8.compat.callers import is_in_forward, is_in_tracer, is_merging_adapter
+from riffle8.compat.callers import (
+    is_called_by_accelerate,
+    is_in_forward,
+    is_in_tracer,
+    is_merging_adapter,
+    is_offloading,
+)
 from riffle8.compat.torch_internals import (
     before_taking_memory,
     can_exchange_data,
@@ -23,6 +29,7 @@ from riffle8.compat.torch_internals import (
 from riffle8.formats import FLOAT_DTYPES, FORMATS, HALF_DTYPES
 from riffle8.functional import multiply
 from riffle8.lent_values import run_on_values, store_own_write
+from riffle8.offloading import carried, pinned
 from riffle8.ops.quantize import quantize
 from riffle8.ops.storage import TENSOR_FIELDS, Storage, plain_storage
 from riffle8.tensor import PackedTensor, ViewOrWriteError, oriented, storage_of, view_of
@@ -180,14 +187,19 @@ def _copy(
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
     memory_format: torch.memory_format | None = None,
+    non_blocking: bool = False,
     **_: Any,
 ) -> Any:
     dtype = dtype or q.dtype
     if dtype not in FLOAT_DTYPES:
         return NotImplemented
     transposed = q._transposed and memory_format != torch.contiguous_format
-    stored = storage_of(q) if transposed else oriented(q)
-    stored = stored.moved_to(q.device if device is None else device)
+    is_move = transposed == q._transposed and device != q.device
+    if device is not None and is_move and is_offloading():
+        stored = carried(q, device, non_blocking)
+    else:
+        stored = storage_of(q) if transposed else oriented(q)
+        stored = stored.moved_to(q.device if device is None else device)
     if stored.scale is None and dtype in HALF_DTYPES:
         stored = stored._replace(packed=stored.packed.to(dtype))
     return PackedTensor(stored, dtype, transposed)
@@ -320,6 +332,22 @@ def _is_shared(q: PackedTensor) -> bool:
     return all(tensor.is_shared() for tensor in _inner_tensors(q))
 
 
+@_function(Tensor.pin_memory)
+def _pin_memory(q: PackedTensor) -> PackedTensor:
+    return q if q.is_pinned() else PackedTensor(pinned(storage_of(q)), q.dtype, q._transposed)
+
+
+@_function(Tensor.is_pinned)
+def _is_pinned(q: PackedTensor) -> bool:
+    return all(tensor.is_pinned() for tensor in _inner_tensors(q))
+
+
+@_function(Tensor.record_stream)
+def _record_stream(q: PackedTensor, stream: Any) -> None:
+    for tensor in _inner_tensors(q):
+        tensor.record_stream(stream)
+
+
 def _inner_tensors(q: PackedTensor) -> list[Tensor]:
     tensors = (getattr(storage_of(q), name) for name in TENSOR_FIELDS)
     return [tensor for tensor in tensors if tensor is not None]
@@ -337,6 +365,8 @@ def _map_in_place(target: Tensor, *operands: Any) -> Tensor:
 @_function(Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
 @_function(getattr(Tensor, "const_data_ptr", Tensor.data_ptr))  # older releases lack it
 def _memory(q: PackedTensor, **_: Any) -> int:
+    if is_called_by_accelerate():  # it only compares addresses, to find tied weights
+        return q.packed.data_ptr()
     raise TypeError(
         "a PackedTensor has no memory of the type that it stands for; read .packed and .scale, "
         "or .dequantize(), and write a model with r8.save"

@@ -61,8 +61,14 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def __new__(
-        cls: type["PackedTensor"], stored: Storage, dtype: torch.dtype, transposed: bool = False
+        cls: type["PackedTensor"],
+        stored: "Storage | PackedTensor",
+        dtype: torch.dtype | None = None,
+        transposed: bool = False,
+        requires_grad: bool = False,
     ) -> "PackedTensor":
+        if isinstance(stored, Tensor):
+            return _rewrapped(stored, requires_grad)
         shape, strides = list(stored.shape), [1]
         for size in reversed(shape[1:]):
             strides.insert(0, strides[0] * torch.sym_max(size, 1))
@@ -74,7 +80,15 @@ class PackedTensor(Tensor):
         forbid_data_pointer(wrapper)  # it is null, and C++ code would follow it
         return wrapper
 
-    def __init__(self, stored: Storage, dtype: torch.dtype, transposed: bool = False) -> None:
+    def __init__(
+        self,
+        stored: "Storage | PackedTensor",
+        dtype: torch.dtype | None = None,
+        transposed: bool = False,
+        requires_grad: bool = False,
+    ) -> None:
+        if isinstance(stored, Tensor):
+            return
         self._stored_shape, self._spec, self._packed, self._scale = stored[:4]
         self._input_scale, self._input_zero_point, self._code_sums = stored[4:]
         self._transposed = transposed
@@ -259,6 +273,16 @@ def rebuild_packed_tensor(record: dict[str, Any]) -> PackedTensor:
 def _without_neighbours(tensor: Tensor) -> Tensor:
     """A view of a merged weight would be pickled with all of that weight."""
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
+
+def _rewrapped(value: Tensor, requires_grad: bool) -> PackedTensor:
+    """accelerate makes a parameter anew as `type(old)(value, requires_grad=...)`."""
+    if not isinstance(value, PackedTensor):
+        raise TypeError(
+            "a plain tensor cannot take the place of a PackedTensor; quantize it with "
+            "r8.quantize, or if it is from an offloading folder, empty that folder"
+        )
+    return _as_parameter(value, requires_grad)
 
 
 def _is_parameter(tensor: Tensor) -> bool:

@@ -75,7 +75,7 @@ def test_an_adapter_or_other_weights_in_the_folder_are_named(tmp_path):
 
 def test_an_adapter_alone_is_named_as_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(r8.CheckpointError, match="for an adapter, load its base model"):
+    with pytest.raises(r8.CheckpointError, match="gives no base_model_name_or_path"):
         r8.load(tmp_path)
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import importlib
+import pickle
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -29,6 +31,7 @@ NAME, COMMIT = "someone/tiny", "ab" * 20
 def hub(tmp_path, monkeypatch):
     """`failures` holds the status and headers to answer, by a part of the address."""
     hub = SimpleNamespace(folder=tmp_path / "repository", failures={}, is_mirror=False)
+    hub.branches, hub.token = {}, None  # other commits' folders; what a request must bear
     model = tiny_model(num_hidden_layers=1)
     model.generation_config.eos_token_id = [7, 8]
     model.save_pretrained(hub.folder)
@@ -40,12 +43,24 @@ def hub(tmp_path, monkeypatch):
         for part, (status, headers) in hub.failures.items():
             if part in path:
                 return http.Response(status, headers=headers)
+        if path.startswith("/api/") and "/tree/" not in path:
+            return http.Response(404)
+        if hub.token and request.headers.get("authorization") != f"Bearer {hub.token}":
+            return http.Response(401, headers={"X-Error-Message": "Invalid credentials"})
+        commits = {COMMIT: hub.folder} | {
+            hashlib.sha1(name.encode()).hexdigest(): each for name, each in hub.branches.items()
+        }
+        revision = path.split("/")[6 if path.startswith("/api/") else 4]
+        named = COMMIT if revision == "main" else hashlib.sha1(revision.encode()).hexdigest()
+        if (commit := revision if revision in commits else named) not in commits:
+            return http.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        folder = commits[commit]
         if "/tree/" in path:
-            files = (each for each in hub.folder.rglob("*") if each.is_file())
-            names = (str(each.relative_to(hub.folder)) for each in files)
+            files = (each for each in folder.rglob("*") if each.is_file())
+            names = (str(each.relative_to(folder)) for each in files)
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
             return http.Response(200, json=entries)
-        file, headers = hub.folder / path.split("/", 5)[-1], {"X-Repo-Commit": COMMIT}
+        file, headers = folder / path.split("/", 5)[-1], {"X-Repo-Commit": commit}
         if not file.is_file():
             reason = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
             return http.Response(404, headers=reason)
@@ -140,3 +155,70 @@ def test_the_cached_source_is_never_replaced(hub, tmp_path):
         convert(NAME, snapshot, overwrite=True)
     with pytest.raises(ValueError, match="the source itself"):
         r8.save(model, snapshot, overwrite=True)
+
+
+@pytest.fixture
+def branch(hub, tmp_path):
+    """The branch "v2" holds a model of two layers, in the subfolder "inner"."""
+    hub.branches["v2"] = tmp_path / "v2"
+    tiny_model().save_pretrained(tmp_path / "v2" / "inner", max_shard_size="100KB")
+    write_tokenizer(tmp_path / "v2" / "inner")
+    (tmp_path / "v2" / "inner" / "notes.txt").write_text("v2")
+    return tmp_path / "v2" / "inner"
+
+
+def test_revision_subfolder_and_cache_dir(hub, branch, tmp_path):
+    options = {"revision": "v2", "subfolder": "inner", "cache_dir": tmp_path / "elsewhere"}
+    with pytest.raises(r8.CheckpointError, match="neither a folder nor"):
+        r8.load(NAME, local_files_only=True, **options)
+    model = r8.load(NAME, "fp8", **options)
+    assert_same_tensors(model, r8.load(branch, "fp8"))
+    assert (model.name_or_path, (tmp_path / "cache").exists()) == (NAME, False)
+    model.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved" / "notes.txt").read_text() == "v2"
+    hub.failures["/"] = 503, {}
+    assert_same_tensors(r8.load(NAME, "fp8", local_files_only=True, **options), model)
+    hub.failures.clear()
+    with pytest.raises(r8.CheckpointError, match="Revision Not Found"):
+        r8.load(NAME, revision="v3")
+
+
+def test_a_token_is_sent_but_not_kept(hub):
+    hub.token = "open-sesame"
+    with pytest.raises(r8.CheckpointError, match="401"):
+        r8.load(NAME, token=False)
+    assert b"open-sesame" not in pickle.dumps(r8.load(NAME, token="open-sesame"))
+
+
+def test_the_commands_take_a_revision(hub, branch, riffle8, tmp_path):
+    hub.branches["v2"] = branch
+    assert "14 layers" in riffle8("convert", NAME, tmp_path / "out", "--revision", "v2")[1]
+    assert riffle8("inspect", NAME, "--revision", "v2")[1] == riffle8("inspect", branch)[1]
+    options = ("--max-new-tokens", 3, "--prompt", "w9")
+    answers = [
+        riffle8("generate", *each, *options)[1].splitlines()[0]
+        for each in ((NAME, "--revision", "v2"), (branch,), (NAME,))
+    ]
+    assert answers[0] == answers[1] != answers[2]
+    for command in ("eval", "tune", "chat", "serve"):
+        assert "Revision Not Found" in riffle8(command, NAME, "--revision", "v3")[2]
+
+
+def test_push_to_hub_uploads_what_save_writes(hub, tmp_path, monkeypatch):
+    uploaded = {}
+
+    def create_commit(self, repo_id, operations, **options):
+        uploaded.update({x.path_in_repo: Path(x.path_or_fileobj).read_bytes() for x in operations})
+
+    made = SimpleNamespace(repo_id="someone/tiny-fp8")
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", lambda *args, **options: made)
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_commit", create_commit)
+    model = r8.load(NAME, "fp8")
+    r8.save(model, tmp_path / "saved")
+    saved = {each.name: each.read_bytes() for each in (tmp_path / "saved").iterdir()}
+    model.push_to_hub(made.repo_id)
+    assert uploaded.pop("README.md")
+    assert uploaded == saved
+    uploaded.clear()
+    model.save_pretrained(tmp_path / "tiny-fp8", push_to_hub=True)
+    assert saved.items() <= uploaded.items()

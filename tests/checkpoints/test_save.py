@@ -20,6 +20,7 @@ from tests.support.checkpoint_files import (
     FIXTURES,
     TOKENS,
     assert_same_model,
+    assert_same_tensors,
     logits,
     packed_layers,
     read_config,
@@ -266,10 +267,10 @@ def test_a_model_that_cannot_be_saved_says_why(tmp_path, make, error, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_save_pretrained_points_to_save_and_writes_nothing(tmp_path):
-    model = r8.load(FIXTURES / "modelopt-fp8")
+def test_a_copy_of_a_model_has_a_save_pretrained_of_its_own(tmp_path):
+    model = r8.quantize_model(tiny_model(), "fp8")
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
-    for each in (model, model.model, *copies):
-        with pytest.raises(TypeError, match=r"use r8\.save"):
-            each.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+    r8.dequantize_model(model)
+    for number, each in enumerate([*copies, copies[0].model]):
+        each.save_pretrained(tmp_path / str(number))
+        assert_same_tensors(r8.load(tmp_path / str(number), device="cpu"), each)

@@ -127,7 +127,7 @@ def test_convert_calibrates_on_a_text(riffle8, folder, tmp_path, text):
 
 
 def test_a_terminated_conversion_leaves_nothing(riffle8, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(ShardWriter, "finish", lambda self: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(ShardWriter, "finish", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert riffle8("convert", folder, tmp_path / "out", "--shard-size", 0.05)[0] == 143
     assert not list(tmp_path.iterdir())
 

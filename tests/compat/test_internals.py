@@ -72,12 +72,11 @@ def test_a_saved_configuration_gets_its_infinity_back():
     assert transformers_internals.with_special_floats(json.loads(text))["limit"] == math.inf
 
 
-@pytest.mark.parametrize(("dtype", "keeps"), [(torch.float16, True), (torch.bfloat16, False)])
-def test_t5_keeps_modules_in_float32_and_names_its_spare_tensors(dtype, keeps):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_t5_keeps_modules_in_float32_and_names_its_spare_tensors(dtype):
     config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)
     model = transformers_internals.build_model(transformers.T5Model, config, dtype)
     assert model.shared.weight.dtype == dtype
-    assert transformers_internals.keeps_float32_modules(model, dtype) == keeps
     assert transformers_internals.float32_module_names(model) == {"wo"}
     assert transformers_internals.spare_tensor_patterns(model)
     assert not transformers_internals.optional_tensor_patterns(model)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import riffle8 as r8
-from tests.support import assert_same_packed
+from tests.support import assert_same_packed, tiny_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
 TOKENS = torch.arange(2, 34).view(2, 16)
@@ -83,3 +83,12 @@ def write_tokenizer(folder):
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     template = "w5 {{ messages[0].content }}{% if add_generation_prompt %} w6{% endif %}"
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+
+
+def write_chat_model(folder, template=None, **changes):
+    """Its words are "w0" to "w210". w5 begins the user's turn, w6 the model's, w7 the system's."""
+    write_tokenizer(folder)
+    marks = "{'user': 'w5', 'assistant': 'w6', 'system': 'w7'}"
+    turns = f"{{% for m in messages %}}{{{{ {marks}[m.role] }}}} {{{{ m.content }}}} {{% endfor %}}"
+    (folder / "chat_template.jinja").write_text(template or f"{turns}w6")
+    tiny_model(**changes).save_pretrained(folder)

@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 
 from riffle8.checkpoints.errors import CheckpointError, first_names
 from riffle8.checkpoints.files import ADAPTER_CONFIG, CONFIG, MODELOPT_CONFIG, weight_files
-from riffle8.checkpoints.hub import Snapshot
+from riffle8.checkpoints.hub import OFFLINE, Snapshot
+from riffle8.checkpoints.source import Source
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -38,6 +39,7 @@ _WEIGHTS = (
     "*.safetensors",
     "*.safetensors.index*.json",
     "pytorch_model*",
+    "diffusion_pytorch_model*",
     "tf_model*",
     "flax_model*",
     "rust_model*",
@@ -81,16 +83,17 @@ _TRAINING_STATE = (
 )
 
 
-def copy_companions(name_or_path: str, target: Path, *, tokenizer: bool = True) -> None:
+def copy_companions(origin: Source, target: Path, *, tokenizer: bool = True) -> None:
     """Copy them as they are from a folder or the hub. None of them is run."""
-    if (source := Path(name_or_path).expanduser()).is_dir():
+    if origin.is_local:
+        source = Path(origin.name, origin.subfolder).expanduser()
         files = _belonging(source, files_under(source, leaving=target))
     else:
-        snapshot = Snapshot.holding(name_or_path, CONFIG)
+        snapshot = Snapshot.holding(origin, CONFIG)
         source, listed = snapshot.folder, snapshot.list_files()
         if listed is None:
             warnings.warn(
-                f"HF_HUB_OFFLINE is set, so of the other files of {name_or_path}, such as its "
+                f"{OFFLINE} is set, so of the other files of {origin}, such as its "
                 "tokenizer's, only those in the cache come along",
                 stacklevel=3,
             )

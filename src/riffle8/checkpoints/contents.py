@@ -13,7 +13,6 @@ from riffle8.checkpoints.files import (
     WEIGHTS,
     StoredTensor,
     list_tensors,
-    weight_files,
 )
 from riffle8.checkpoints.formats import read_description
 from riffle8.checkpoints.formats.description import Description
@@ -61,13 +60,16 @@ class Contents:
             raise not_a_layers_weight(stored)
         raise CheckpointError(f"{stored} is {stored.dtype_code}, neither float nor an 8-bit format")
 
-    def note_what_is_not_applied(self) -> None:
-        if (self.folder / ADAPTER_CONFIG).is_file():
+    def note_what_is_not_applied(self, *, adapter: bool = True) -> None:
+        """adapter: False where transformers applies one that lies beside the weights."""
+        if adapter and (self.folder / ADAPTER_CONFIG).is_file():
             warnings.warn(
                 f"{self.folder} also holds an adapter, which is not applied; load it with peft",
                 stacklevel=3,
             )
-        if (self.folder / WEIGHTS).is_file() and WEIGHTS not in weight_files(self.folder):
+        is_read = any(each.file.name == WEIGHTS for each in self.tensors)
+        has_both = all((self.folder / each).is_file() for each in (WEIGHTS, INDEX))
+        if has_both and not is_read:
             warnings.warn(
                 f"{self.folder / WEIGHTS} is not read, since {INDEX} lists other files; "
                 "transformers would read it in their place",

@@ -10,6 +10,7 @@ import torch
 
 from riffle8.checkpoints.companions import copy_companions
 from riffle8.checkpoints.contents import Contents, read_contents
+from riffle8.checkpoints.diffusion_models import build_skeleton, left_in_floats, match_by_name
 from riffle8.checkpoints.errors import first_names
 from riffle8.checkpoints.expert_matching import stored_names
 from riffle8.checkpoints.expert_writing import (
@@ -25,17 +26,20 @@ from riffle8.checkpoints.files import (
     files_kept_open,
     find_folder,
     folder_if_here,
+    is_diffusers_config,
     read_json,
     write_json,
 )
 from riffle8.checkpoints.matching import Match, match_tensors
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
-from riffle8.checkpoints.skeleton import read_skeleton
+from riffle8.checkpoints.skeleton import model_dtype, read_skeleton
+from riffle8.checkpoints.source import Place, Source
 from riffle8.checkpoints.stacks import CodeStack, FloatStack
 from riffle8.checkpoints.staging import check_target, staged_folder
 from riffle8.checkpoints.stored_layer import LayerSource, StoredLayer
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.convert.expert_weights import find_experts, is_llama4, pack_stack, stack_forms
+from riffle8.convert.kept_layers import is_diffusers_model
 from riffle8.convert.linear_layers import is_conv1d
 from riffle8.convert.linear_weights import find_weights, skipped_modules
 from riffle8.convert.scheme import SCHEMES, Scheme
@@ -50,12 +54,12 @@ _CPU = torch.device("cpu")
 _Step = Callable[[CheckpointWriter], object]
 
 
-def check_paths(source: str, target: str | os.PathLike[str], *, overwrite: bool) -> None:
+def check_paths(source: Source, target: str | os.PathLike[str], *, overwrite: bool) -> None:
     check_target(target, overwrite=overwrite, source=folder_if_here(source))
 
 
 def convert(
-    source: str,
+    source: Place,
     target: str | os.PathLike[str],
     scheme: Scheme | None = None,
     *,
@@ -70,14 +74,21 @@ def convert(
     """Write `source` as an 8-bit compressed-tensors checkpoint. 8-bit layers keep their codes."""
     if scheme is not None and (scheme.needs_calibration or scheme.head):
         raise ValueError("a static scheme, or one with head=True, needs the model in memory")
+    source = Source.of(source)
     check_paths(source, target, overwrite=overwrite)
     contents = read_contents(find_folder(source))
-    model = read_skeleton(contents, source, None, trust_remote_code)
-    match = match_tensors(model, contents)
+    fields = read_json(contents.folder / CONFIG)
+    if is_diffusers_config(fields):
+        model, dtype = build_skeleton(contents), model_dtype(None, contents.others.values())
+        match = match_by_name(model, contents)
+    else:
+        model = read_skeleton(contents, source, None, trust_remote_code)
+        match, dtype = match_tensors(model, contents), model.config.dtype
+        fields["model_type"] = model.config.model_type
     contents.note_what_is_not_applied()
     if match.is_8_bit and (scheme is not None or skip):
         warnings.warn(f"{source} is already 8-bit, so every layer keeps its scheme", stacklevel=2)
-    plan = _Plan(model, contents, match, scheme or SCHEMES[DEFAULT_SCHEME], device, compact)
+    plan = _Plan(model, contents, match, scheme or SCHEMES[DEFAULT_SCHEME], dtype, device, compact)
     steps = plan.steps_with_codes(skip)
     if not steps:
         raise ValueError(f"{source} has no linear layer left to convert")
@@ -93,8 +104,7 @@ def convert(
                 step(writer)
                 if progress is not None:
                     progress(done, len(steps))
-        fields = read_json(contents.folder / CONFIG)
-        writer.finish(fields | {"model_type": model.config.model_type}, model)
+        writer.finish(fields, model)
 
 
 class _Plan:
@@ -106,12 +116,13 @@ class _Plan:
         contents: Contents,
         match: Match,
         scheme: Scheme,
+        dtype: torch.dtype,
         device: torch.device,
         compact: bool,
     ) -> None:
         self._model, self._contents, self._match = model, contents, match
         self._scheme, self._device, self._compact = scheme, device, compact
-        self._dtype = model.config.dtype
+        self._dtype = dtype
         self._taken: set[str] = set()
         self._rearranged: list[str] = []
 
@@ -123,7 +134,9 @@ class _Plan:
             experts = sorted({name.rpartition(".")[0] for name in stacks})
         else:
             warn_of_unknown_changes(model)
-            skipped = skipped_modules(model, skip)
+            skipped = (left_in_floats if is_diffusers_model(model) else skipped_modules)(
+                model, skip
+            )
             steps += self._linear_steps(skipped)
             experts = list(find_experts(model, skipped))
         for name in experts:

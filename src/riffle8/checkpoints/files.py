@@ -3,9 +3,8 @@
 import contextlib
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor
 
 from riffle8.checkpoints.errors import CheckpointError
-from riffle8.checkpoints.hub import Snapshot, is_hub_name
+from riffle8.checkpoints.hub import Snapshot, is_hub_name, look_in_cache
+from riffle8.checkpoints.source import Place, Source
 from riffle8.formats import FORMATS
 from riffle8.ops.cuts import Cut
 
@@ -25,6 +25,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 Progress = Callable[[int, int], None]  # steps done, and steps in all
 
@@ -39,6 +40,10 @@ _DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "I8": torch.int8,
 }
+_HINTS = {
+    ADAPTER_CONFIG: "; it is an adapter, which r8.load puts on its base model",
+    "model_index.json": "; it is a pipeline, so name the subfolder of one of its models",
+}
 _KEPT_BYTES = 32 * 2**20  # pages of a file that stays mapped count as memory in use
 
 
@@ -51,21 +56,22 @@ class _OpenFiles:
 _open_files: ContextVar[_OpenFiles | None] = ContextVar("riffle8_open_files", default=None)
 
 
-def find_folder(name_or_path: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def find_folder(place: Place, *, weights: bool = True) -> Path:
     """A local folder as it is; for a hub name, its configuration and `weights`, downloaded."""
-    path = Path(name_or_path).expanduser()
+    source = Source.of(place)
+    path = Path(source.name).expanduser()
     if path.is_dir():
+        path /= source.subfolder
         if not (path / CONFIG).is_file():
-            hint = "; for an adapter, load its base model and then peft.PeftModel.from_pretrained"
-            is_adapter = (path / ADAPTER_CONFIG).is_file()
-            raise CheckpointError(f"{path} holds no {CONFIG}{hint if is_adapter else ''}")
+            hints = (hint for file, hint in _HINTS.items() if (path / file).is_file())
+            raise CheckpointError(f"{path} holds no {CONFIG}{next(hints, '')}")
         return path
     if path.exists():
         raise CheckpointError(f"{path} is a file; pass the folder that holds it and {CONFIG}")
 
-    snapshot = Snapshot.holding(str(name_or_path), CONFIG)
-    if not _is_complete(snapshot.folder):
-        for file in (MODELOPT_CONFIG, INDEX):
+    snapshot = Snapshot.holding(source, CONFIG)
+    if source.force_download or not _is_complete(snapshot.folder):
+        for file in (MODELOPT_CONFIG, index_name(weights_name_in(snapshot.folder))):
             snapshot.fetch_if_present(file)
         for file in weight_files(snapshot.folder) if weights else ():
             snapshot.fetch_if_present(file)
@@ -82,22 +88,20 @@ def _is_complete(folder: Path) -> bool:
     )
 
 
-def find_generation_config(name_or_path: str, folder: Path) -> Path | None:
-    """folder: what `find_folder` gave for that name."""
-    if not Path(name_or_path).expanduser().is_dir():
-        Snapshot(name_or_path, folder).fetch_if_present(GENERATION_CONFIG, warn_offline=True)
+def find_generation_config(source: Source, folder: Path) -> Path | None:
+    """folder: what `find_folder` gave for that source."""
+    if not source.is_local:
+        Snapshot(source, folder).fetch_if_present(GENERATION_CONFIG, warn_offline=True)
     return folder / GENERATION_CONFIG if (folder / GENERATION_CONFIG).is_file() else None
 
 
-def folder_if_here(name_or_path: str) -> Path | None:
+def folder_if_here(source: Source) -> Path | None:
     """A local folder, or the one in the hub's cache for a name. Nothing is fetched."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if not name_or_path:
+    if not source.name:
         return None
-    if (path := Path(name_or_path).expanduser()).is_dir():
-        return path
-    cached = try_to_load_from_cache(name_or_path, CONFIG) if is_hub_name(name_or_path) else None
+    if source.is_local:
+        return Path(source.name, source.subfolder).expanduser()
+    cached = look_in_cache(source, CONFIG, source.revision) if is_hub_name(source.name) else None
     return Path(cached).parent if isinstance(cached, str) else None
 
 
@@ -119,20 +123,38 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
+def is_diffusers_config(fields: dict[str, Any]) -> bool:
+    return "_class_name" in fields and "model_type" not in fields
+
+
+def weights_name(config: dict[str, Any]) -> str:
+    """Of the file that holds a model's weights, if one holds them all."""
+    return DIFFUSERS_WEIGHTS if is_diffusers_config(config) else WEIGHTS
+
+
+def weights_name_in(folder: Path) -> str:
+    return weights_name(read_json(folder / CONFIG)) if (folder / CONFIG).is_file() else WEIGHTS
+
+
+def index_name(weights: str) -> str:
+    return f"{weights}.index.json"
+
+
 def weight_files(folder: Path) -> list[str]:
-    return sorted(set(_read_index(folder).values())) or [WEIGHTS]
+    return sorted(set(_read_index(folder).values())) or [weights_name_in(folder)]
 
 
 def _read_index(folder: Path) -> dict[str, str]:
     """The file of each tensor; empty for a checkpoint of one file."""
-    if not (folder / INDEX).is_file():
+    index = folder / index_name(weights_name_in(folder))
+    if not index.is_file():
         return {}
-    weight_map = read_json(folder / INDEX).get("weight_map")
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f"{folder / INDEX} holds no weight_map")
+        raise CheckpointError(f"{index} holds no weight_map")
     for name in weight_map.values():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise CheckpointError(f"{folder / INDEX} points outside its folder, to {name!r}")
+            raise CheckpointError(f"{index} points outside its folder, to {name!r}")
     return weight_map
 
 
@@ -168,11 +190,15 @@ class StoredTensor:
         return self.mapped(cut).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint, from the files' headers."""
+def list_tensors(folder: Path, files: Sequence[Path] | None = None) -> dict[str, StoredTensor]:
+    """Every tensor of the checkpoint, from the files' headers.
+
+    files: those that a library has chosen, which may be another variant than the folder's usual.
+    """
     listing: dict[str, StoredTensor] = {}
-    index = _read_index(folder)
-    for file in (folder / name for name in weight_files(folder)):
+    usual = [folder / name for name in weight_files(folder)]
+    index = _read_index(folder) if files is None or set(files) == set(usual) else {}
+    for file in files or usual:
         if not file.is_file():
             raise CheckpointError(
                 f"{file} is missing; weights are read from safetensors files only"
@@ -188,7 +214,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
                 listing[name] = StoredTensor(file, name, shape, header.get_dtype())
     for name in sorted(index.keys() - listing.keys()):
         raise CheckpointError(
-            f"{folder / index[name]} lacks the tensor {name}, which {INDEX} lists"
+            f"{folder / index[name]} lacks the tensor {name}, which the index lists"
         )
     return listing
 

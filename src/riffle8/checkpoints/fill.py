@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from riffle8.checkpoints.files import Progress
 from riffle8.checkpoints.joined_rows import JoinedRows
 from riffle8.checkpoints.matching import Match
+from riffle8.checkpoints.placement import Placement, Slot
 from riffle8.checkpoints.stored_layer import LayerSource
 from riffle8.compat.modules import own_buffers, own_parameters
 from riffle8.convert.expert_weights import (
@@ -32,7 +33,6 @@ from riffle8.parallel.sharding import Sharding
 from riffle8.parallel.weights import pack_part, pack_stack_part
 from riffle8.tensor import PackedTensor
 
-_Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters or buffers
 _Source = LayerSource | JoinedRows
 
 
@@ -45,11 +45,11 @@ class Filler:
         match: Match,
         scheme: Scheme,
         skipped: set[nn.Module],
-        device: torch.device,
+        placement: Placement,
         sharding: Sharding | None,
     ) -> None:
         self._model, self._match, self._scheme, self._skipped = model, match, scheme, skipped
-        self._device, self._sharding = device, sharding
+        self._placement, self._sharding = placement, sharding
         state = model.state_dict(keep_vars=True)
         self._sources = {id(state[name]): source for name, source in match.tensors.items()}
         self._placeholders = [state[name] for name in match.tensors]  # or ids could be reused
@@ -85,27 +85,30 @@ class Filler:
     def _cut(self, module: nn.Module, name: str) -> Cut | None:
         return None if self._sharding is None else self._sharding.cuts.get((module, name))
 
-    def _values(self, tensor: Tensor, cut: Cut | None) -> Tensor:
+    def _values(self, tensor: Tensor, cut: Cut | None, device: torch.device) -> Tensor:
         if id(tensor) in self._sources:
-            return self._sources[id(tensor)].read(self._device, tensor.dtype, cut)
+            return self._sources[id(tensor)].read(device, tensor.dtype, cut)
         if cut is None:
-            return tensor.detach().to(self._device)
-        return cut.copy_of(tensor.detach(), self._device)
+            return tensor.detach().to(device)
+        return cut.copy_of(tensor.detach(), device)
 
     def _install(self, group: WeightGroup, source: _Source | None) -> None:
-        cut = self._cut(group.layers[0], "weight")
+        slots = [(layer, "weight") for layer in group.layers]
+        cut, device = self._cut(*slots[0]), self._placement.runs_on(slots[0])
         if source is not None:
-            weight = source.read(self._device, group.weight.dtype, cut)
+            weight = source.read(device, group.weight.dtype, cut)
             if self._skipped.isdisjoint(group.layers):
                 group.install(preshuffle(weight))
             else:
                 group.install_floats(weight.dequantize(weight.dtype))
                 note_dequantized(group.layers[0], "weight")
         elif self._sharding is None or cut is None:
-            group.install(self._scheme.pack(group.as_matrix(self._values(group.weight, None))))
+            matrix = group.as_matrix(self._values(group.weight, None, device))
+            group.install(self._scheme.pack(matrix))
         else:
-            values, ranks = self._values(group.weight, cut), self._sharding.ranks
+            values, ranks = self._values(group.weight, cut, device), self._sharding.ranks
             group.install(pack_part(values, self._scheme, cut, ranks))
+        self._placement.settle(slots)
 
     def _install_experts(self, module_name: str, in_8_bits: bool) -> None:
         module, stacks = self._model.get_submodule(module_name), {}
@@ -115,11 +118,14 @@ class Filler:
                 module.get_parameter(name),
                 self._cut(module, name),
             )
-            turned_cut = cut and form.turned_cut(cut)
+            turned_cut, device = (
+                cut and form.turned_cut(cut),
+                self._placement.runs_on((module, name)),
+            )
             if (source := self._match.stacks.get(path)) is None:
-                values = form.turned(self._values(old, cut))
+                values = form.turned(self._values(old, cut, device))
             else:
-                values = source.read(self._device, old.dtype, turned_cut)
+                values = source.read(device, old.dtype, turned_cut)
             if in_8_bits and module not in self._skipped:
                 stacks[name] = self._packed_stack(values, path, form, turned_cut)
             else:
@@ -132,6 +138,8 @@ class Filler:
             del values  # before the next stack is read
         if stacks:
             install_experts(module, stacks)
+        for name in stack_forms(module):
+            self._placement.settle([(module, name)])
 
     def _packed_stack(
         self, values: Tensor, name: str, form: StackForm, cut: Cut | None
@@ -143,17 +151,18 @@ class Filler:
             return pack_stack(values, form, scheme)
         return pack_stack_part(values, form, scheme, cut, self._sharding.ranks)
 
-    def _move(self, slots: list[_Slot]) -> None:
+    def _move(self, slots: list[Slot]) -> None:
         module, name = slots[0]
         old = (own_parameters(module) | own_buffers(module))[name]
         assert old is not None
-        new = self._values(old, self._cut(module, name))
+        new = self._values(old, self._cut(module, name), self._placement.rests_on(slots[0]))
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         for module, name in slots:
             parameters = own_parameters(module)
             table: dict = parameters if name in parameters else own_buffers(module)
             table[name] = new
+        self._placement.settle(slots)
 
 
 def _stored_groups(model: nn.Module, match: Match) -> dict[WeightGroup, _Source]:
@@ -169,9 +178,9 @@ def _stored_groups(model: nn.Module, match: Match) -> dict[WeightGroup, _Source]
     }
 
 
-def _other_tensors(model: nn.Module, converted: set[tuple[nn.Module, str]]) -> list[list[_Slot]]:
+def _other_tensors(model: nn.Module, converted: set[tuple[nn.Module, str]]) -> list[list[Slot]]:
     """For each tensor but the `converted` ones, the places that hold it."""
-    slots: dict[int, list[_Slot]] = defaultdict(list)
+    slots: dict[int, list[Slot]] = defaultdict(list)
     for module in model.modules():
         for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None and (module, name) not in converted:

@@ -37,7 +37,10 @@ class Match:
     widened: dict[str, Scheme] = field(default_factory=dict)  # 8-bit stacks, stored as floats
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     derived: list[StoredTensor] = field(default_factory=list)  # merged or split on the way
-    needs_transformers: bool = False  # for those, or for ties that only it knows
+    misshapen: list[StoredTensor] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # on disk, with no reason to be passed over
+    # With both sides of a tie on disk, only their values tell whether it still holds.
+    tied_on_disk: list[str] = field(default_factory=list)
 
     @property
     def code_stacks(self) -> dict[str, CodeStack]:
@@ -48,8 +51,12 @@ class Match:
         return bool(self.layers or self.widened or self.code_stacks)
 
 
-def match_tensors(model: Any, contents: Contents) -> Match:
-    """Check the checkpoint against `model`, a skeleton. An 8-bit head is untied in it."""
+def match_tensors(model: Any, contents: Contents, *, strict: bool = True) -> Match:
+    """Check the checkpoint against `model`, a skeleton. An 8-bit head is untied in it.
+
+    strict: False leaves it to the caller to tell of float tensors that are missing, misshapen or
+        unused, as they are when a model gets a new head.
+    """
     state, names_of = model.state_dict(keep_vars=True), Names(model)
     match = Match(widened=_widened(model, contents), stacks=match_stacks(model, contents, names_of))
     stacked = {name for stack in match.stacks.values() for name in stored_names(stack)}
@@ -69,6 +76,8 @@ def match_tensors(model: Any, contents: Contents) -> Match:
         if is_derived:
             _check_has_siblings(stored, len(state[names[0]]), contents)
             match.derived.append(stored)
+        elif not strict and stored.shape != state[names[0]].shape:
+            match.misshapen.append(stored)
         else:
             check_shape(stored, stored.shape, state[names[0]].shape)
             if (other := match.tensors.setdefault(names[0], stored)) is not stored:
@@ -76,12 +85,17 @@ def match_tensors(model: Any, contents: Contents) -> Match:
                 match.tensors[names[0]] = other if other.name == names[0] else stored
         found.update(names)
 
-    unused = account_for(leftovers, model, contents)
+    match.unused = account_for(leftovers, model, contents)
     _untie_8_bit_heads(model, match)
-    match.needs_transformers = not _each_is_stored_once(model, contents, found) or bool(
-        match.derived
-    )
-    warn_of_unused(unused, model, contents)
+    aliases = _aliases(model)
+    for each in aliases:
+        if len(stored_aliases := [name for name in each if name in match.tensors]) > 1:
+            match.tied_on_disk += stored_aliases
+    if strict:
+        check_none_is_needed(
+            [each[0] for each in aliases if found.isdisjoint(each)], model, contents
+        )
+        warn_of_unused(match.unused, model, contents)
     names_of.remember_source()
     return match
 
@@ -169,18 +183,16 @@ def _untie_8_bit_heads(model: nn.Module, match: Match) -> None:
 
 
 def check_none_is_needed(absent: list[str], model: Any, contents: Contents) -> None:
+    """Raises for a missing tensor, unless the model says that it computes that one itself."""
     optional = (*(optional_tensor_patterns(model) or ()), _ONLY_FOR_TRAINING)
     contents.check_complete(
         [name for name in absent if not any(re.search(each, name) for each in optional)]
     )
 
 
-def _each_is_stored_once(model: Any, contents: Contents, found: set[str]) -> bool:
-    """Raises for a missing tensor, unless the model says that it computes that one itself."""
+def _aliases(model: nn.Module) -> list[list[str]]:
+    """For each of the model's tensors, the names that it has."""
     aliases: dict[int, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
-    counts = {names[0]: len(found.intersection(names)) for names in aliases.values()}
-    check_none_is_needed([name for name, count in counts.items() if not count], model, contents)
-    # With both sides of a tie on disk, only their values tell whether it still holds.
-    return all(count == 1 for count in counts.values())
+    return list(aliases.values())

@@ -17,10 +17,12 @@ from riffle8.checkpoints.expert_writing import write_experts, write_float_matric
 from riffle8.checkpoints.files import GENERATION_CONFIG, Progress, folder_if_here
 from riffle8.checkpoints.names import as_on_disk
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
+from riffle8.checkpoints.source import Source
 from riffle8.checkpoints.staging import staged_folder
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.convert.expert_weights import is_llama4, stack_forms
 from riffle8.convert.float_weights import is_8_bit
+from riffle8.convert.kept_layers import is_diffusers_model, is_transformers_model
 from riffle8.convert.origin import origin_of, was_loaded_from
 from riffle8.formats import dtype_name
 from riffle8.models.sharded_layers import is_sharded
@@ -39,7 +41,7 @@ def save(
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     progress: Progress | None = None,
 ) -> None:
-    """Write a transformers model with 8-bit layers as a compressed-tensors checkpoint.
+    """Write an 8-bit model of transformers or diffusers as a compressed-tensors checkpoint.
 
     The checkpoint appears in the folder `path` whole or not at all.
 
@@ -49,15 +51,38 @@ def save(
     shard_bytes: the size at which a new file is begun.
     progress: called with the steps done and the steps in all.
     """
-    _check_model(model)
     if type(shard_bytes) is not int or shard_bytes < 1:
         raise ValueError(f"shard_bytes must be a positive integer, got {shard_bytes!r}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
-    target = Path(path).expanduser()
-    source = target if was_loaded_from(model, target) else folder_if_here(origin_of(model))
-    with staged_folder(path, overwrite=overwrite, source=source) as folder:
-        _write_companions(model, tokenizer, folder)
+    write_checkpoint(
+        model,
+        path,
+        tokenizer=tokenizer,
+        overwrite=overwrite,
+        compact=compact,
+        shard_bytes=shard_bytes,
+        progress=progress,
+    )
+
+
+def write_checkpoint(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    shard_bytes: int,
+    shared: bool = False,
+    tokenizer: Any = None,
+    compact: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    _check_model(model)
+    target, (name, options) = Path(path).expanduser(), origin_of(model)
+    origin = Source(name, **options)
+    source = target if was_loaded_from(model, target) else folder_if_here(origin)
+    with staged_folder(path, overwrite=overwrite, source=source, shared=shared) as folder:
+        _write_companions(model, origin, tokenizer, folder)
         writer = CheckpointWriter(folder, shard_bytes)
         steps = list(_steps(writer, model, compact))
         for done, step in enumerate(steps, 1):
@@ -77,17 +102,15 @@ def _8_bit_experts(model: nn.Module) -> list[str]:
 
 
 def _check_model(model: Any) -> None:
-    from transformers import PreTrainedModel
-
     if isinstance(model, nn.Module) and any(hasattr(m, "base_layer") for m in model.modules()):
         raise ValueError(
             "the model holds a peft adapter; write that with save_pretrained, and the model "
             "itself after unloading it"
         )
-    if not isinstance(model, PreTrainedModel):
+    if not (is_transformers_model(model) or is_diffusers_model(model)):
         raise TypeError(
-            f"model must be a transformers model, got {type(model).__name__}; for any other, "
-            "use torch.save(model.state_dict(), path)"
+            f"model must be a transformers model or one of diffusers, got {type(model).__name__}; "
+            "for any other, use torch.save(model.state_dict(), path)"
         )
     if is_sharded(model):
         raise ValueError("the model holds only one rank's share; save it before r8.parallelize")
@@ -135,6 +158,11 @@ def _tensors_on_disk(
     writer: CheckpointWriter, model: Any, state: dict[str, Tensor]
 ) -> dict[str, Tensor | str]:
     """`state` under the names that other readers know. An 8-bit weight is its module's name."""
+    if is_diffusers_model(model):
+        return {
+            name: name.removesuffix(".weight") if is_8_bit(tensor) else tensor
+            for name, tensor in state.items()
+        }
     for name, source in model.all_tied_weights_keys.items():
         if name != source and name in state and state[name] is state.get(source):
             del state[name]
@@ -158,8 +186,8 @@ def _tensors_on_disk(
     return {name: layers.get(id(tensor), tensor) for name, tensor in reverted.items()}
 
 
-def _write_companions(model: Any, tokenizer: Any, folder: Path) -> None:
-    if origin := origin_of(model):
+def _write_companions(model: Any, origin: Source, tokenizer: Any, folder: Path) -> None:
+    if origin.name:
         try:
             copy_companions(origin, folder, tokenizer=tokenizer is None)
         except CheckpointError as error:  # the model in memory may be the only copy, so go on
@@ -169,10 +197,12 @@ def _write_companions(model: Any, tokenizer: Any, folder: Path) -> None:
             )
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    if model.can_generate():
+    if is_transformers_model(model) and model.can_generate():
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
 
 
 def _config_fields(model: Any) -> dict[str, Any]:
+    if is_diffusers_model(model):
+        return json.loads(model.to_json_string())
     fields = json.loads(model.config.to_json_string())
     return fields | {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}

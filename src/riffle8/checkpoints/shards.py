@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from riffle8.checkpoints.files import INDEX, WEIGHTS, write_json
+from riffle8.checkpoints.files import index_name, write_json
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 _LARGE_BYTES = 1 << 20
@@ -31,17 +31,18 @@ class ShardWriter:
         if size > _LARGE_BYTES:
             _release_free_pages()
 
-    def finish(self) -> None:
+    def finish(self, name: str) -> None:
+        """name: of the file, if one holds everything."""
         self._flush()
         count = len(self._shards)
         weight_map: dict[str, str] = {}
         for number, (file, names) in enumerate(self._shards.items(), 1):
-            final = WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+            final = name if count == 1 else name.replace(".", f"-{number:05}-of-{count:05}.")
             file.rename(self._folder / final)
             weight_map |= dict.fromkeys(names, final)
         if count > 1:
             index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
-            write_json(self._folder / INDEX, index)
+            write_json(self._folder / index_name(name), index)
 
     def _flush(self) -> None:
         from safetensors import SafetensorError

@@ -13,16 +13,25 @@ from torch import Tensor, nn
 from riffle8.checkpoints.config_checks import SizeBound, check_built, check_fields, invalid_config
 from riffle8.checkpoints.contents import Contents
 from riffle8.checkpoints.errors import CheckpointError
-from riffle8.checkpoints.files import CONFIG, StoredTensor, find_generation_config, read_json
+from riffle8.checkpoints.files import (
+    CONFIG,
+    StoredTensor,
+    find_generation_config,
+    is_diffusers_config,
+    read_json,
+)
 from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.checkpoints.source import Source
 from riffle8.compat.transformers_internals import BUILDING, build_model, with_special_floats
 from riffle8.formats import FLOAT_DTYPES
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModel")
 
 
-def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any:
-    """The configuration of the model called `name`, without its quantization."""
+def read_config(
+    folder: Path, source: Source, trust_remote_code: bool = False, **overrides: Any
+) -> Any:
+    """The configuration of the source's model, without its quantization."""
     from transformers import CONFIG_MAPPING
 
     fields = without_quantization(read_json(folder / CONFIG))
@@ -30,23 +39,37 @@ def read_config(folder: Path, name: str, trust_remote_code: bool = False) -> Any
     check_fields(fields, folder / CONFIG)
     kind, own_classes = fields.get("model_type"), fields.get("auto_map") or {}
     if trust_remote_code and "AutoConfig" in own_classes:
-        config_class = _remote_class(own_classes["AutoConfig"], name)
+        config_class = _remote_class(own_classes["AutoConfig"], source)
     elif isinstance(kind, str) and kind.lower() in CONFIG_MAPPING and kind not in CONFIG_MAPPING:
         config_class = CONFIG_MAPPING[kind.lower()]
         fields["model_type"] = kind.lower()
     elif isinstance(kind, str) and kind in CONFIG_MAPPING:
         config_class = CONFIG_MAPPING[kind]
     else:
+        if is_diffusers_config(fields):
+            raise CheckpointError(
+                f"{folder} holds a model of diffusers; load it with the from_pretrained of its "
+                "class, and quantization_config=r8.Riffle8Config()"
+            )
         hint = "; it brings its own code, which runs only with trust_remote_code"
         raise CheckpointError(
             f"{folder / CONFIG} has the model_type {kind!r}, which transformers does not know"
             f"{hint if own_classes else ''}"
         )
     try:
-        config = config_class.from_dict(fields if trust_remote_code else _without_kernels(fields))
+        config, unknown = config_class.from_dict(
+            fields if trust_remote_code else _without_kernels(fields),
+            return_unused_kwargs=True,
+            **overrides,
+        )
     except Exception as error:  # each configuration class checks its fields in its own way
-        raise invalid_config(fields, folder / CONFIG, error) from error
-    config.name_or_path = name
+        raise invalid_config(fields | overrides, folder / CONFIG, error) from error
+    if unknown:
+        raise TypeError(
+            f"unknown argument {next(iter(unknown))!r}: it is neither an option of r8.load nor a "
+            f"field of {config_class.__name__}"
+        )
+    config.name_or_path = source.name
     return config
 
 
@@ -67,24 +90,24 @@ def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _remote_class(reference: str, name: str) -> Any:
+def _remote_class(reference: str, source: Source) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     try:
-        return get_class_from_dynamic_module(reference, name)
+        return get_class_from_dynamic_module(reference, source.name, **source.options)
     except (OSError, ImportError, AttributeError) as error:
-        raise CheckpointError(f"{reference} of {name} cannot be imported: {error}") from error
+        raise CheckpointError(f"{reference} of {source} cannot be imported: {error}") from error
 
 
-def _model_dtype(config: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
+def model_dtype(configured: Any, tensors: Iterable[StoredTensor]) -> torch.dtype:
     """The configured float type, or else the commonest among `tensors`."""
-    if config.dtype in FLOAT_DTYPES:
-        return config.dtype
+    if configured in FLOAT_DTYPES:
+        return configured
     dtypes = [each.dtype for each in tensors if each.dtype and each.dtype in FLOAT_DTYPES]
     return max(set(dtypes), key=dtypes.count, default=torch.float32)
 
 
-def model_class(config: Any, trust_remote_code: bool = False) -> Any:
+def model_class(config: Any, source: Source, trust_remote_code: bool = False) -> Any:
     import transformers
 
     own_classes = getattr(config, "auto_map", None) or {}
@@ -96,7 +119,7 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
         ]
         named += [own_classes[key] for key in _AUTO_CLASSES if key in own_classes]
         if named:
-            return _remote_class(named[0], config.name_or_path)
+            return _remote_class(named[0], source)
     for name in config.architectures or ():
         found = getattr(transformers, str(name), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
@@ -108,18 +131,22 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
 
 
 def read_skeleton(
-    contents: Contents, name: str, dtype: torch.dtype | None, trust_remote_code: bool
+    contents: Contents,
+    source: Source,
+    dtype: torch.dtype | None,
+    trust_remote_code: bool,
+    **overrides: Any,
 ) -> Any:
-    """The model called `name`, with its parameters on the meta device.
+    """The source's model, with its parameters on the meta device.
 
     Buffers are real, since those that a checkpoint leaves out exist only as the constructor
     computes them.
     """
     file = contents.folder / CONFIG
     with BUILDING:
-        config = read_config(contents.folder, name, trust_remote_code)
-        dtype = dtype or _model_dtype(config, contents.others.values())
-        kind = model_class(config, trust_remote_code)
+        config = read_config(contents.folder, source, trust_remote_code, **overrides)
+        dtype = dtype or model_dtype(config.dtype, contents.others.values())
+        kind = model_class(config, source, trust_remote_code)
         _check_size(kind, config, dtype, SizeBound(file, contents.tensors))
         try:
             with _on_each_parameter(_to_meta):
@@ -128,7 +155,7 @@ def read_skeleton(
         except Exception as error:  # each model meets a bad field in its own way
             raise invalid_config(read_json(file), file, error) from error
     check_built(model, file)
-    if model.can_generate() and (settings := find_generation_config(name, contents.folder)):
+    if model.can_generate() and (settings := find_generation_config(source, contents.folder)):
         model.generation_config = _read_generation_config(settings)
     return model.eval()
 

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from riffle8.checkpoints.companions import (
@@ -19,25 +20,37 @@ from riffle8.checkpoints.companions import (
 from riffle8.checkpoints.errors import CheckpointError, first_names
 from riffle8.checkpoints.files import (
     CONFIG,
+    DIFFUSERS_WEIGHTS,
     GENERATION_CONFIG,
     INDEX,
     MODELOPT_CONFIG,
     WEIGHTS,
+    index_name,
+    is_diffusers_config,
     read_json,
     weight_files,
+    weights_name_in,
 )
 from riffle8.checkpoints.formats import CONFIG_KEYS
 from riffle8.checkpoints.signals import signals_deferred
 
-_SETTINGS = (CONFIG, INDEX, GENERATION_CONFIG, MODELOPT_CONFIG)
+_INDEXES = (INDEX, index_name(DIFFUSERS_WEIGHTS))
+_SETTINGS = (CONFIG, *_INDEXES, GENERATION_CONFIG, MODELOPT_CONFIG)
 _PROCESSOR_FILES = tuple(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))
 _SENTENCE_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
 def check_target(
-    path: str | os.PathLike[str], *, overwrite: bool, source: Path | None = None
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    source: Path | None = None,
+    shared: bool = False,
 ) -> Path:
-    """`path`, resolved, if a checkpoint that comes from the folder `source` may be put there."""
+    """`path`, resolved, if a checkpoint that comes from the folder `source` may be put there.
+
+    shared: the caller writes its own files there too, as around `save_pretrained`.
+    """
     target = Path(path).expanduser().resolve()
     if not target.exists():
         return target
@@ -47,12 +60,12 @@ def check_target(
         raise ValueError(f"{path} is the source itself, which would be lost; name another folder")
     if os.path.ismount(target) or target == Path.cwd():
         raise ValueError(f"{path} is in use as a mount or working folder; name a folder inside it")
-    if any(target.iterdir()):
+    if (target / CONFIG).exists() if shared else any(target.iterdir()):
         if not overwrite:
             raise FileExistsError(
                 f"{path} is not empty; to replace it, pass overwrite=True or --overwrite"
             )
-        if not _holds_checkpoint(target):
+        if not (_holds_model_config(target) if shared else _holds_checkpoint(target)):
             raise FileExistsError(
                 f"{path} holds files but no checkpoint (a model's {CONFIG} and safetensors), so "
                 "it is not replaced"
@@ -73,18 +86,25 @@ def check_target(
 
 @contextlib.contextmanager
 def staged_folder(
-    path: str | os.PathLike[str], *, overwrite: bool, source: Path | None = None
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    source: Path | None = None,
+    shared: bool = False,
 ) -> Iterator[Path]:
     """Yields a folder beside `path`, whose files go there if the block succeeds."""
-    target = check_target(path, overwrite=overwrite, source=source)
+    check = partial(check_target, path, overwrite=overwrite, source=source, shared=shared)
+    target = check()
     stage = _beside(target, "partial")
     try:
         stage.mkdir(parents=True)
         yield stage
+        if shared and target.exists():
+            _drop_companions_that_are_there(stage, target)
         for file in files_under(stage):
             with (stage / file).open("rb+") as written:  # or a power cut could keep the name alone
                 os.fsync(written.fileno())
-        check_target(path, overwrite=overwrite, source=source)  # it may have changed meanwhile
+        check()  # it may have changed meanwhile
         if target.exists():
             with signals_deferred():  # SIGTERM would by default end the process between two moves
                 _replace(target, stage)
@@ -114,12 +134,35 @@ def _may_be_subfolder_source(target: Path, source: Path) -> bool:
     return is_float and target.is_relative_to(source.resolve())
 
 
-def _holds_checkpoint(folder: Path) -> bool:
+def _holds_model_config(folder: Path) -> bool:
     try:
-        is_a_models = "model_type" in read_json(folder / CONFIG)
+        fields = read_json(folder / CONFIG)
     except CheckpointError:
         return False
-    return is_a_models and any((folder / each).is_file() for each in (WEIGHTS, INDEX))
+    return "model_type" in fields or is_diffusers_config(fields)
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    if not _holds_model_config(folder):
+        return False
+    weights = weights_name_in(folder)
+    return any((folder / each).is_file() for each in (weights, index_name(weights)))
+
+
+def _drop_companions_that_are_there(stage: Path, target: Path) -> None:
+    """The caller's are newer than the source's, and two tokenizers' files must not be mixed."""
+    present, new = files_under(target), files_under(stage)
+    own = {*_SETTINGS, *weight_files(stage), *(each for each in new if each.endswith(".py"))}
+    kinds = [kind for kind in _kinds(stage) if any(is_one_of(each, kind) for each in present)]
+    for each in set(new) - own:
+        if each in present or any(is_one_of(each, kind) for kind in kinds):
+            (stage / each).unlink()
+
+
+def _kinds(folder: Path) -> tuple[tuple[str, ...], ...]:
+    """Patterns of the companions that belong together."""
+    sentence_files = (*_SENTENCE_FILES, *(f"{each}/*" for each in module_folders(folder)))
+    return TOKENIZER_FILES, _PROCESSOR_FILES, sentence_files
 
 
 def _replace(target: Path, stage: Path) -> None:
@@ -154,9 +197,8 @@ def _old_files(target: Path, new: list[str]) -> set[str]:
         return set()
     names = set(_SETTINGS)
     names.update(each for each in weight_files(target) if each.endswith(".safetensors"))
-    sentence_files = (*_SENTENCE_FILES, *(f"{each}/*" for each in module_folders(target)))
     present = files_under(target)
-    for kind in (TOKENIZER_FILES, _PROCESSOR_FILES, sentence_files):
+    for kind in _kinds(target):
         if any(is_one_of(each, kind) for each in new):
             names.update(each for each in present if is_one_of(each, kind))
     if "auto_map" in read_json(target / CONFIG):
@@ -194,7 +236,7 @@ def _note_stray_weights(target: Path) -> None:
     if WEIGHTS in stray:
         harm = "transformers would read it in place of the checkpoint"
         warnings.warn(f"{WEIGHTS} stayed in {target}, where {harm}", stacklevel=5)
-    elif stray and not (target / INDEX).is_file():
+    elif stray and (target / WEIGHTS).is_file():
         harm = "vLLM and SGLang would read it as part of the checkpoint"
         warnings.warn(f"{first_names(stray)} stayed in {target}, where {harm}", stacklevel=5)
 

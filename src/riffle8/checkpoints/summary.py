@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePosixPath
 
 from riffle8.blocks import Block
 from riffle8.checkpoints.config_checks import check_fields
@@ -17,7 +17,8 @@ from riffle8.checkpoints.files import (
     weight_files,
 )
 from riffle8.checkpoints.formats.description import WHOLE_ROW
-from riffle8.checkpoints.hub import hub_errors
+from riffle8.checkpoints.hub import Snapshot, hub_errors
+from riffle8.checkpoints.source import Place, Source
 from riffle8.checkpoints.stored_layer import StoredLayer
 from riffle8.convert.scheme import Scheme
 from riffle8.formats import dtype_name
@@ -44,12 +45,11 @@ class Summary:
     kv_cache_scales: int
 
 
-def summarize(name_or_path: str) -> Summary:
-    folder = find_folder(name_or_path, weights=False)
-    is_here = Path(name_or_path).expanduser().is_dir() or all(
-        (folder / file).is_file() for file in weight_files(folder)
-    )
-    tensors = list_tensors(folder) if is_here else _list_on_hub(name_or_path, folder)
+def summarize(place: Place) -> Summary:
+    source = Source.of(place)
+    folder = find_folder(source, weights=False)
+    is_here = source.is_local or all((folder / file).is_file() for file in weight_files(folder))
+    tensors = list_tensors(folder) if is_here else _list_on_hub(Snapshot(source, folder))
     contents = read_contents(folder, tensors)
 
     alike: dict[tuple[str, str, str], list[StoredLayer]] = defaultdict(list)
@@ -66,8 +66,9 @@ def summarize(name_or_path: str) -> Summary:
         others[dtype_name(each.dtype) if each.dtype else each.dtype_code] += math.prod(each.shape)
     config = read_json(folder / CONFIG)
     check_fields(config, folder / CONFIG)
+    kind = config.get("model_type") or config.get("_class_name")
     return Summary(
-        architecture=next(iter(config.get("architectures") or ()), config.get("model_type")),
+        architecture=next(iter(config.get("architectures") or ()), kind),
         format=contents.description.format if contents.description else None,
         files=len({each.file for each in tensors.values()}),
         tensor_bytes=sum(each.nbytes for each in tensors.values()),
@@ -78,16 +79,18 @@ def summarize(name_or_path: str) -> Summary:
     )
 
 
-def _list_on_hub(name: str, folder: Path) -> dict[str, StoredTensor]:
-    from huggingface_hub import get_safetensors_metadata
+def _list_on_hub(snapshot: Snapshot) -> dict[str, StoredTensor]:
+    from huggingface_hub import parse_safetensors_file_metadata
 
-    with hub_errors(f"the safetensors headers of {name} cannot be read"):
-        files = get_safetensors_metadata(name, revision=folder.name).files_metadata
-    return {
-        key: StoredTensor(folder / file, key, tuple(header.shape), header.dtype)
-        for file, metadata in files.items()
-        for key, header in metadata.tensors.items()
-    }
+    source, listing = snapshot.source, {}
+    for file in weight_files(snapshot.folder):
+        with hub_errors(f"the safetensors headers of {source} cannot be read"):
+            name = PurePosixPath(source.subfolder, file).as_posix()
+            metadata = parse_safetensors_file_metadata(source.name, name, revision=snapshot.commit)
+        for key, header in metadata.tensors.items():
+            shape = tuple(header.shape)
+            listing[key] = StoredTensor(snapshot.folder / file, key, shape, header.dtype)
+    return listing
 
 
 def _per(block: str | Block) -> str:

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from riffle8.blocks import Block, resolve_block
 from riffle8.checkpoints.errors import first_names
-from riffle8.checkpoints.files import CONFIG, write_json
+from riffle8.checkpoints.files import CONFIG, weights_name, write_json
 from riffle8.checkpoints.formats.compressed_tensors import FORMAT_VERSION, OWN_KEY
 from riffle8.checkpoints.formats.description import WHOLE_ROW, Fields
 from riffle8.checkpoints.readers import layer_obstacles, model_obstacles
 from riffle8.checkpoints.shards import ShardWriter
 from riffle8.checkpoints.skeleton import without_quantization
 from riffle8.convert.expert_weights import holds_experts
-from riffle8.convert.kept_layers import output_heads
+from riffle8.convert.kept_layers import is_transformers_model, output_heads
 from riffle8.convert.scheme import Scheme
 from riffle8.convert.small_changes import DEQUANTIZED
 from riffle8.formats import FORMATS
@@ -98,13 +98,14 @@ class CheckpointWriter:
 
     def finish(self, config: Fields, model: Any) -> None:
         """model: the one that was written, or its skeleton."""
-        self._shards.finish()
+        self._shards.finish(weights_name(config))
         scheme_of = {name: scheme for scheme, names in self._layers.items() for name in names}
         modules = dict(model.named_modules())
         linear = [name for name, each in modules.items() if isinstance(each, nn.Linear)]
         # A layer that shares another's weight has none on disk, and so no scheme by its name.
         schemes = {name: scheme_of.get(name) for name in (*linear, *self._disk_names)}
-        for obstacle, names in model_obstacles(model, schemes):
+        for_servers = is_transformers_model(model)  # only riffle8 reads the models of diffusers
+        for obstacle, names in model_obstacles(model, schemes) if for_servers else ():
             self.note_obstacle(obstacle, *names)
 
         experts = [name for name, each in modules.items() if holds_experts(each)]
@@ -117,11 +118,11 @@ class CheckpointWriter:
             for each in (name, self._disk_names[name])
         ]
         embeddings = {name for name, each in modules.items() if isinstance(each, nn.Embedding)}
-        aliases = _in_other_classes(model, floats - embeddings)
+        aliases = _in_other_classes(model, floats - embeddings) if for_servers else set()
         ignore = _ignore_entries(floats, aliases, set(scheme_of))
         quantization = self._quantization_config(ignore, set(named))
         for message, names in self._notes.items():
-            if names:
+            if names and for_servers:
                 warnings.warn(message.format(first_names(names)), stacklevel=3)
         # Last, so that a folder that was cut short is never taken for a checkpoint.
         fields = without_quantization(config) | {"quantization_config": quantization}

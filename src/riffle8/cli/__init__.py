@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import typer
 
+from riffle8.cli.chat import chat
 from riffle8.cli.compile import compile_command
 from riffle8.cli.console import printable
 from riffle8.cli.convert import convert
@@ -16,6 +17,7 @@ from riffle8.cli.generate import generate
 from riffle8.cli.info import info
 from riffle8.cli.inspect import inspect
 from riffle8.cli.profile import profile_command
+from riffle8.cli.serve import serve
 from riffle8.cli.tune import tune_command
 from riffle8.tools.profile import DeviceFaultError
 
@@ -25,6 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(chat)
+app.command()(serve)
 app.command()(generate)
 app.command()(info)
 app.command("profile")(profile_command)

@@ -11,12 +11,17 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from riffle8.checkpoints.adapters import find_model
 from riffle8.checkpoints.contents import read_contents
-from riffle8.checkpoints.files import find_folder
+from riffle8.checkpoints.source import Source
 from riffle8.convert.scheme import Scheme, default_scheme_name
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ModelArgument = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+SubfolderOption = Annotated[
+    str, typer.Option(help="The model's folder inside it, as in a pipeline.")
+]
 DeviceOption = Annotated[str | None, typer.Option(help="By default the GPU, if any.")]
 SkipOption = Annotated[
     list[str] | None, typer.Option(help="A glob of modules to leave in 16 bits. Repeatable.")
@@ -36,12 +41,17 @@ def check_calibration(name: str, scheme: Scheme, calibration: Path | None) -> No
         raise ValueError(f"{name} leaves inputs as they are, so it takes no --calibration")
 
 
-def scheme_label(model: str, scheme: str, device: torch.device) -> str:
+def scheme_label(model: Source, scheme: str, device: torch.device) -> str:
     """The scheme's name, or the format of a checkpoint that brings its own."""
-    contents = read_contents(find_folder(model))
-    if contents.description is not None and contents.layers:
-        return f"{contents.description.format} checkpoint"
+    if (format := stored_format(model)) is not None:
+        return f"{format} checkpoint"
     return default_scheme_name(device) if scheme == "auto" else scheme
+
+
+def stored_format(model: Source) -> str | None:
+    """None for a float checkpoint."""
+    contents = read_contents(find_model(model)[1])
+    return contents.description.format if contents.description and contents.layers else None
 
 
 def printable(value: object) -> str:

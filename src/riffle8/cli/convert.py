@@ -7,16 +7,18 @@ from typing import Annotated
 import typer
 
 from riffle8.checkpoints import convert as streaming
-from riffle8.checkpoints.load import resolve_device
 from riffle8.checkpoints.save import save
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
+from riffle8.checkpoints.source import Source
 from riffle8.checkpoints.summary import summarize
 from riffle8.cli.console import (
     CalibrationOption,
     DeviceOption,
     JsonOption,
     ModelArgument,
+    RevisionOption,
     SkipOption,
+    SubfolderOption,
     TrustOption,
     check_calibration,
     megabytes,
@@ -26,6 +28,7 @@ from riffle8.cli.console import (
     quiet_transformers,
 )
 from riffle8.convert.scheme import SCHEMES, resolve_scheme
+from riffle8.hardware import resolve_device
 from riffle8.tools.calibrated import load_calibrated
 from riffle8.tools.text import CALIBRATION_TOKENS, calibration_windows
 
@@ -41,6 +44,8 @@ def convert(
     calibration_tokens: Annotated[
         int, typer.Option(min=2, help="How much of that text to use.")
     ] = CALIBRATION_TOKENS,
+    revision: RevisionOption = None,
+    subfolder: SubfolderOption = "",
     device: DeviceOption = None,
     shard_size: Annotated[float, typer.Option(min=0.001, max=1e9, help="In MB.")] = (
         DEFAULT_SHARD_BYTES / 1e6
@@ -60,13 +65,14 @@ def convert(
     name = streaming.DEFAULT_SCHEME if scheme in (None, "auto") else str(scheme)
     resolved = resolve_scheme(name, where)
     check_calibration(name, resolved, calibration)
-    streaming.check_paths(source, target, overwrite=overwrite)
+    origin = Source.of(source, revision=revision, subfolder=subfolder)
+    streaming.check_paths(origin, target, overwrite=overwrite)
     quiet_transformers()
 
     if calibration is None:
         with progress_bar(f"Converting {source}") as report:
             streaming.convert(
-                source,
+                origin,
                 target,
                 resolved if name == scheme else None,
                 skip=skip or (),
@@ -78,10 +84,10 @@ def convert(
                 progress=report,
             )
     else:
-        windows = calibration_windows(source, calibration, calibration_tokens, trust_remote_code)
+        windows = calibration_windows(origin, calibration, calibration_tokens, trust_remote_code)
         with progress_bar(f"Calibrating {source} on {where}") as report:
             model = load_calibrated(
-                source,
+                origin,
                 resolved,
                 windows,
                 device=where,

@@ -10,13 +10,14 @@ import typer
 
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import find_folder
-from riffle8.checkpoints.load import load, resolve_device
 from riffle8.checkpoints.skeleton import model_class, read_config
+from riffle8.checkpoints.source import Source
 from riffle8.cli.console import (
     CalibrationOption,
     DeviceOption,
     JsonOption,
     ModelArgument,
+    RevisionOption,
     SkipOption,
     TrustOption,
     check_calibration,
@@ -29,6 +30,8 @@ from riffle8.cli.console import (
 from riffle8.convert.float_weights import share_in_8_bits
 from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.formats import dtype_name
+from riffle8.hardware import resolve_device
+from riffle8.integrations.load import load
 from riffle8.tools.calibrated import load_calibrated
 from riffle8.tools.evaluate import completed, evaluate, expected_outputs
 from riffle8.tools.layer_losses import LayerLoss, layer_losses
@@ -76,6 +79,7 @@ def eval_command(
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to use.")] = 8192,
     worst: Annotated[int, typer.Option(min=0, help="How many layers to name.")] = 5,
+    revision: RevisionOption = None,
     device: DeviceOption = None,
     trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
@@ -85,25 +89,26 @@ def eval_command(
     check_calibration(scheme, resolve_scheme(scheme, where), calibration)
     content = default_text() if text is None else read_text(text, max_tokens)
     quiet_transformers()
-    task, original_name = _task_of(model, trust), reference or model
-    if reference is not None and (other := _task_of(reference, trust)).name != task.name:
+    source = Source.of(model, revision=revision)
+    task, original_source = _task_of(source, trust), Source.of(reference or source)
+    if reference is not None and (other := _task_of(original_source, trust)).name != task.name:
         raise ValueError(f"the reference is another model: for {other.name}, not {task.name}")
-    examples = task.cut(Tokenizing(model, trust), content, max_tokens)
-    runs = calibration and calibration_windows(model, calibration, CALIBRATION_TOKENS, trust)
-    label = scheme_label(model, scheme, where)
-    is_widened = bool(read_contents(find_folder(original_name)).layers)
+    examples = task.cut(Tokenizing(source, trust), content, max_tokens)
+    runs = calibration and calibration_windows(source, calibration, CALIBRATION_TOKENS, trust)
+    label = scheme_label(source, scheme, where)
+    is_widened = bool(read_contents(find_folder(original_source)).layers)
     options: dict[str, Any] = {"device": where, "trust_remote_code": trust}
 
     with progress_bar(f"Loading {model} ({label}) on {where}") as report:
         if runs:
-            quantized = load_calibrated(model, scheme, runs, skip=skip, progress=report, **options)
+            quantized = load_calibrated(source, scheme, runs, skip=skip, progress=report, **options)
         else:
-            quantized = load(model, scheme, skip=skip, progress=report, **options)
+            quantized = load(source, scheme, skip=skip, progress=report, **options)
     if not (share := share_in_8_bits(quantized)):
         cause = " with these --skip options" if skip else ""
         raise ValueError(f"{model} has no 8-bit layer{cause}, so there is nothing to measure")
-    with progress_bar(f"Loading {original_name} (unquantized)") as report:
-        original = load(original_name, skip=["*"], progress=report, **options)
+    with progress_bar(f"Loading {original_source} (unquantized)") as report:
+        original = load(original_source, skip=["*"], progress=report, **options)
     with progress_bar("Comparing their outputs") as report:
         examples = completed(task, original, examples, report)
         expected = expected_outputs(task, original, examples)
@@ -117,7 +122,7 @@ def eval_command(
                 "model": model,
                 "scheme": label,
                 "device": str(where),
-                "reference": original_name,
+                "reference": original_source.name,
                 "reference_is_widened": is_widened,
                 "task": task.name,
                 "share_in_8_bits": share,
@@ -139,9 +144,9 @@ def eval_command(
         _print_layers(task, ranked, skips, has_siblings=len(skips) > len(skip) + len(ranked))
 
 
-def _task_of(name: str, trust_remote_code: bool) -> Task:
+def _task_of(name: Source, trust_remote_code: bool) -> Task:
     config = read_config(find_folder(name, weights=False), name, trust_remote_code)
-    return task_of(model_class(config, trust_remote_code), config)
+    return task_of(model_class(config, name, trust_remote_code), config)
 
 
 def _first(examples: list[Example]) -> list[Example]:

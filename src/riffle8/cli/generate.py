@@ -3,15 +3,26 @@
 from dataclasses import asdict
 from typing import Annotated
 
+import torch
 import typer
 
-from riffle8.checkpoints.files import find_folder
-from riffle8.checkpoints.load import load
-from riffle8.checkpoints.skeleton import read_config
+from riffle8.checkpoints.source import Source
+from riffle8.cli.answering import (
+    DYNAMIC_SCHEMES,
+    MaxNewTokensOption,
+    MinPOption,
+    PenaltyOption,
+    SeedOption,
+    TemperatureOption,
+    TopKOption,
+    TopPOption,
+    write_answer,
+)
 from riffle8.cli.console import (
     DeviceOption,
     JsonOption,
     ModelArgument,
+    RevisionOption,
     TrustOption,
     megabytes,
     print_json,
@@ -20,18 +31,25 @@ from riffle8.cli.console import (
     scheme_label,
 )
 from riffle8.cli.ranks import launched_ranks
-from riffle8.convert.scheme import SCHEMES, resolve_scheme
-from riffle8.tools.answer import Answer, answer, encode_prompt, load_tokenizer
-
-_DYNAMIC_SCHEMES = ", ".join(name for name, each in SCHEMES.items() if not each.static)
+from riffle8.convert.scheme import resolve_scheme
+from riffle8.integrations.load import load
+from riffle8.tools.answer import Answer, answer, encode_prompt, read_text_model
+from riffle8.tools.sampling import Sampling
 
 
 def generate(
     model: ModelArgument,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
-    scheme: Annotated[str, typer.Option(help=f"auto, {_DYNAMIC_SCHEMES}.")] = "auto",
+    scheme: Annotated[str, typer.Option(help=f"auto, {DYNAMIC_SCHEMES}.")] = "auto",
     device: DeviceOption = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    max_new_tokens: MaxNewTokensOption = 128,
+    temperature: TemperatureOption = None,
+    top_p: TopPOption = None,
+    top_k: TopKOption = None,
+    min_p: MinPOption = None,
+    repetition_penalty: PenaltyOption = None,
+    seed: SeedOption = None,
+    revision: RevisionOption = None,
     compare: Annotated[bool, typer.Option("--compare", help="Also run it unquantized.")] = False,
     trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
@@ -40,20 +58,21 @@ def generate(
 
     Under torchrun, the processes share the model, and the first one prints.
     """
+    source = Source.of(model, revision=revision)
+    sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty)
     with launched_ranks(device) as (target, mesh):
         resolve_scheme(scheme, target)
         quiet_transformers()
-        config = read_config(find_folder(model, weights=False), model, trust_remote_code)
-        tokenizer = load_tokenizer(model, config, trust_remote_code)
-        inputs = encode_prompt(tokenizer, config, prompt, trust_remote_code)
-        name = scheme_label(model, scheme, target)
+        config, tokenizer = read_text_model(source, trust_remote_code)
+        inputs = encode_prompt(tokenizer, config, prompt)
+        name = scheme_label(source, scheme, target)
         ranks, prints = (1, True) if mesh is None else (mesh.size(), mesh.get_local_rank() == 0)
         place = target if mesh is None else f"{ranks} {target.type} ranks"
 
         def run(label: str, skip: tuple[str, ...], stream: bool) -> Answer:
             with progress_bar(f"Loading {model} ({label}) on {place}", shown=prints) as report:
                 loaded = load(
-                    model,
+                    source,
                     scheme,
                     device=target,
                     skip=skip,
@@ -61,9 +80,14 @@ def generate(
                     trust_remote_code=trust_remote_code,
                     progress=report,
                 )
-            return answer(loaded, tokenizer, inputs, max_new_tokens, stream=stream)
+            if seed is not None:
+                torch.manual_seed(seed)
+            write = write_answer if stream else None
+            return answer(loaded, tokenizer, inputs, max_new_tokens, sampling, write)[0]
 
         result = run(name, (), stream=prints and not as_json)
+        if prints and not as_json:
+            print()
         baseline = run("unquantized", ("*",), stream=False) if compare else None
     if not prints:
         return

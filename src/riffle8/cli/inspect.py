@@ -2,13 +2,27 @@
 
 from dataclasses import asdict
 
+from riffle8.checkpoints.source import Source
 from riffle8.checkpoints.summary import summarize
-from riffle8.cli.console import JsonOption, ModelArgument, megabytes, print_json, printable
+from riffle8.cli.console import (
+    JsonOption,
+    ModelArgument,
+    RevisionOption,
+    SubfolderOption,
+    megabytes,
+    print_json,
+    printable,
+)
 
 
-def inspect(model: ModelArgument, as_json: JsonOption = False) -> None:
+def inspect(
+    model: ModelArgument,
+    revision: RevisionOption = None,
+    subfolder: SubfolderOption = "",
+    as_json: JsonOption = False,
+) -> None:
     """Describe a checkpoint's format, schemes and sizes, without loading it."""
-    summary = summarize(model)
+    summary = summarize(Source.of(model, revision=revision, subfolder=subfolder))
     if as_json:
         print_json({"model": model, **asdict(summary)})
         return

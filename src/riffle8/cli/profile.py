@@ -11,12 +11,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from riffle8.checkpoints.load import resolve_device
 from riffle8.cli.console import DeviceOption, JsonOption, print_json
 from riffle8.cli.profile_tables import heading, summary, table
 from riffle8.cli.sizes import parse_block, parse_dtype, parse_shapes, parse_sizes
 from riffle8.formats import FORMATS
-from riffle8.hardware import capabilities_of
+from riffle8.hardware import capabilities_of, resolve_device
 from riffle8.tools.machine import describe_setting
 from riffle8.tools.profile import Profile, Selection, Workload, profile
 from riffle8.tools.profile.chart import check_can_draw, draw

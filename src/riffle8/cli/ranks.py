@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from riffle8.checkpoints.load import resolve_device
+from riffle8.hardware import resolve_device
 
 _PATIENCE = datetime.timedelta(minutes=10)  # ranks may finish loading minutes apart
 

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from riffle8.checkpoints.load import resolve_device
+from riffle8.checkpoints.source import Source
 from riffle8.cli.console import (
     DeviceOption,
     JsonOption,
+    RevisionOption,
     TrustOption,
     print_json,
     quiet_transformers,
@@ -20,7 +21,7 @@ from riffle8.cli.profile_tables import cell
 from riffle8.cli.sizes import parse_dtype, parse_shapes, parse_sizes
 from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.formats import FORMATS
-from riffle8.hardware import capabilities_of
+from riffle8.hardware import capabilities_of, resolve_device
 from riffle8.ops import tuning
 from riffle8.tools.machine import describe_setting
 from riffle8.tools.model_shapes import LayerShape, model_projections
@@ -58,6 +59,7 @@ def tune_command(
     clear: Annotated[
         bool, typer.Option("--clear", help="Remove all that was tuned for this device, and stop.")
     ] = False,
+    revision: RevisionOption = None,
     device: DeviceOption = None,
     trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
@@ -71,6 +73,8 @@ def tune_command(
         return
     if not (model or shape):
         raise ValueError("name a MODEL, or give weights' shapes with --shape NxK")
+    if revision is not None and not model:
+        raise ValueError("--revision is that of a MODEL, so it does not go with --shape alone")
     if tensor_parallel > 1 and not model:
         raise ValueError("--tensor-parallel splits a MODEL; with --shape, give a shard's shape")
     resolved = resolve_scheme(scheme, where)
@@ -85,7 +89,7 @@ def tune_command(
     if model:
         quiet_transformers()
         projections += model_projections(
-            model,
+            Source.of(model, revision=revision),
             resolved,
             where,
             dtype=floats,

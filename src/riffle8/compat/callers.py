@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Iterator
 
 _TRACERS = ("torch._subclasses.", "torch._dynamo.", "torch._functorch.", "torch._inductor.")
+_OFFLOADERS = ("accelerate.hooks", "accelerate.big_modeling", "diffusers.hooks.group_offloading")
+_OFFLOADING_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
 
 
 def is_in_forward() -> bool:
@@ -12,6 +14,21 @@ def is_in_forward() -> bool:
 
 def is_merging_adapter() -> bool:
     return any(name == "merge" and module.startswith("peft.") for module, name in _callers())
+
+
+def is_offloading() -> bool:
+    """Whether a library is moving weights to or from the device that runs them."""
+    for module, function in _callers():
+        if function == "forward":  # the hooks also surround the model's own code
+            return False
+        if module in _OFFLOADERS or function in _OFFLOADING_METHODS:
+            return True
+    return False
+
+
+def is_called_by_accelerate() -> bool:
+    outside = (name for name, _ in _callers() if not name.startswith(("riffle8.", "torch.")))
+    return next(outside, "").startswith("accelerate.")
 
 
 def is_in_tracer() -> bool:

@@ -34,13 +34,6 @@ def optional_tensor_patterns(model: Any) -> Iterable[str] | None:
     return model._keys_to_ignore_on_load_missing
 
 
-def keeps_float32_modules(model: Any, dtype: torch.dtype) -> bool:
-    """Whether transformers would load some of the model's modules in float32, not in `dtype`."""
-    if getattr(model, "_keep_in_fp32_modules_strict", None):
-        return dtype.itemsize == 2
-    return dtype == torch.float16 and bool(getattr(model, "_keep_in_fp32_modules", None))
-
-
 def float32_module_names(model: Any) -> set[str]:
     """Parts of the names of the modules that the model's code wants in float32."""
     lists = (getattr(model, f"_keep_in_fp32_modules{each}", None) for each in ("", "_strict"))

@@ -8,7 +8,7 @@ from torch import nn
 from riffle8.compat.modules import own_parameters
 from riffle8.convert.kept_layers import is_adapted
 from riffle8.convert.linear_layers import is_conv1d
-from riffle8.convert.save_guard import remove_save_guards
+from riffle8.convert.own_methods import remove_own_methods
 from riffle8.convert.small_changes import mark_dequantized, note_dequantized
 from riffle8.host_memory import release_freed_memory
 from riffle8.models.fusion import unfuse_model
@@ -49,7 +49,7 @@ def dequantize_model(model: ModelT) -> ModelT:
         if hasattr(module, "fan_in_fan_out") and any(map(is_conv1d, module.children())):
             vars(module)["fan_in_fan_out"] = True
     mark_dequantized(model)
-    remove_save_guards(model)
+    remove_own_methods(model)
     return model
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from riffle8.convert.expert_weights import holds_experts
 from riffle8.convert.kept_layers import kept_layers
 from riffle8.convert.linear_layers import is_convertible
-from riffle8.tensor import PackedTensor
+from riffle8.tensor import PackedTensor, storage_of
 
 _LARGE_SHARE = 0.05  # of a model's parameters
 _MOST_NAMED = 3
@@ -31,6 +31,14 @@ def is_8_bit(tensor: Tensor) -> bool:
 
 def count_weights(model: nn.Module) -> int:
     return sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
+
+
+def weight_bytes(model: nn.Module) -> int:
+    tensors: list[Tensor] = []
+    for parameter in model.parameters():
+        parts = storage_of(parameter) if isinstance(parameter, PackedTensor) else (parameter,)
+        tensors += (part for part in parts if isinstance(part, Tensor))
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def share_in_8_bits(model: nn.Module) -> float:

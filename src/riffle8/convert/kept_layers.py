@@ -39,6 +39,10 @@ def is_transformers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "register_to_config") and hasattr(module, "save_pretrained")
+
+
 def is_adapted(module: nn.Module) -> bool:
     """Whether it is one of peft's wrappers, around a layer or around a copy that trains."""
     return not own_children(module).keys().isdisjoint(("base_layer", "modules_to_save"))

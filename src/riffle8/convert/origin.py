@@ -1,6 +1,7 @@
 """Where a model in memory was loaded from."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,35 @@ from torch import nn
 from riffle8.convert.kept_layers import is_transformers_model
 
 _ORIGIN = "riffle8_origin"  # a model's attribute: its source folder, and that folder's mark
+_ON_HUB = "riffle8_hub_options"  # another: what leads from its name on the hub to its files
+_KEPT_OPTIONS = ("revision", "subfolder", "cache_dir")  # a token must not get into a pickle
 
 
-def remember_origin(model: nn.Module) -> None:
-    """A path may later mean something else, once the working folder changes or the source moves."""
-    for module in filter(is_transformers_model, model.modules()):
-        path = os.path.expanduser(getattr(module, "name_or_path", None) or "")
+def remember_origin(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
+    """A path may later mean something else, once the working folder changes or the source moves.
+
+    options: those that `from_pretrained` took beside the name.
+    """
+    kept = {name: str(options[name]) for name in _KEPT_OPTIONS if options and options.get(name)}
+    for module in model.modules():
+        path = os.path.expanduser(_name_of(module))
         if os.path.isdir(path):
+            path = os.path.join(path, kept.get("subfolder", ""))
             vars(module).setdefault(_ORIGIN, (os.path.realpath(path), _mark(Path(path))))
+        elif path and kept:
+            vars(module)[_ON_HUB] = kept
 
 
-def origin_of(model: Any) -> str:
-    """A folder or a name on the hub; empty for a model that was not loaded."""
-    return vars(model)[_ORIGIN][0] if _ORIGIN in vars(model) else str(model.name_or_path or "")
+def origin_of(model: Any) -> tuple[str, dict[str, Any]]:
+    """A folder, or a name on the hub with its options. Empty for a model that was not loaded."""
+    if _ORIGIN in vars(model):
+        return vars(model)[_ORIGIN][0], {}
+    return _name_of(model), vars(model).get(_ON_HUB, {})
+
+
+def _name_of(module: Any) -> str:
+    """diffusers keeps no subfolder with its name, so its models count as not loaded."""
+    return str(getattr(module, "name_or_path", None) or "") if is_transformers_model(module) else ""
 
 
 def was_loaded_from(model: nn.Module, folder: Path) -> bool:

@@ -10,7 +10,7 @@ from riffle8.convert.calibration import Calibration, calibrate
 from riffle8.convert.expert_weights import find_experts, quantize_experts, stack_forms
 from riffle8.convert.linear_weights import WeightGroup, find_weights, skipped_modules, untie_heads
 from riffle8.convert.origin import remember_origin
-from riffle8.convert.save_guard import guard_save_pretrained
+from riffle8.convert.own_methods import install_own_methods
 from riffle8.convert.scheme import Scheme, resolve_scheme
 from riffle8.convert.small_changes import (
     changes_of,
@@ -24,6 +24,7 @@ from riffle8.formats import FLOAT_DTYPES
 from riffle8.hardware import default_device
 from riffle8.models.fusion import fuse_model
 from riffle8.models.sharded_layers import is_sharded
+from riffle8.offloading import allow_disk_offloading
 from riffle8.ops.input_rule import InputRule
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -83,7 +84,8 @@ def quantize_model(
     remember_origin(model)
     if fuse:
         fuse_model(model)
-    guard_save_pretrained(model)
+    install_own_methods(model)
+    allow_disk_offloading()
     forget_dequantized(experts.values())
     warn_of_lost_changes(model, expert_changes)
     return model

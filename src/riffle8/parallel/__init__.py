@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from riffle8.convert.save_guard import guard_save_pretrained
+from riffle8.convert.own_methods import install_own_methods
 from riffle8.host_memory import release_freed_memory
 from riffle8.models.fusion import fuse_model, is_fused
 from riffle8.ops.ranks import Ranks
@@ -46,6 +46,6 @@ def parallelize(model: ModelT, mesh: Any) -> ModelT:
         model.to(ranks.device_type)
     if is_fused(model):
         fuse_model(model)  # anew, as the old plans hold the whole weights
-    guard_save_pretrained(model)
+    install_own_methods(model)
     release_freed_memory()
     return model

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import Progress, find_folder
-from riffle8.checkpoints.load import load
+from riffle8.checkpoints.source import Source
 from riffle8.convert.quantize_model import quantize_model
 from riffle8.convert.scheme import Scheme
+from riffle8.integrations.load import load
 from riffle8.tools.tasks import check_takes_text, running_on_text, with_decoder_inputs
 
 
 def load_calibrated(
-    name: str,
+    name: Source,
     scheme: Scheme | str,
     windows: Sequence[Tensor],
     *,

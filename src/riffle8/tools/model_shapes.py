@@ -12,6 +12,7 @@ from riffle8.blocks import ceil_div, resolve_block, round_up
 from riffle8.checkpoints.files import find_folder
 from riffle8.checkpoints.formats import read_description
 from riffle8.checkpoints.skeleton import model_class, read_config
+from riffle8.checkpoints.source import Place, Source
 from riffle8.compat.transformers_internals import build_model
 from riffle8.convert.linear_weights import find_weights
 from riffle8.convert.scheme import Scheme
@@ -55,7 +56,7 @@ class LayerShape:
 
 
 def model_projections(
-    name: str,
+    name: Place,
     scheme: Scheme,
     device: torch.device,
     *,
@@ -68,12 +69,13 @@ def model_projections(
 
     scheme: for a float checkpoint. An 8-bit one keeps its own.
     """
+    name = Source.of(name)
     folder = find_folder(name, weights=False)
     config, description = read_config(folder, name, trust_remote_code), read_description(folder)
     if dtype is None:
         dtype = kernel_dtype(config.dtype) if config.dtype in FLOAT_DTYPES else torch.bfloat16
     with torch.device("meta"):
-        model = build_model(model_class(config, trust_remote_code), config, dtype)
+        model = build_model(model_class(config, name, trust_remote_code), config, dtype)
     heads = getattr(config.get_text_config(), "num_attention_heads", shards)
     if heads % shards:
         raise ValueError(f"the {heads} attention heads of {name} cannot be split {shards} ways")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from riffle8.checkpoints.files import find_folder
 from riffle8.checkpoints.skeleton import read_config
+from riffle8.checkpoints.source import Place, Source
 from riffle8.runtime.prompt import context_length
 from riffle8.tools.answer import load_tokenizer
 
@@ -57,7 +58,8 @@ def read_text(path: Path, max_tokens: int) -> str:
 class Tokenizing:
     """Cuts the start of a text into inputs for the model called `model`."""
 
-    def __init__(self, model: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, model: Place, trust_remote_code: bool = False) -> None:
+        model = Source.of(model)
         self.config = read_config(find_folder(model, weights=False), model, trust_remote_code)
         self.tokenizer = load_tokenizer(model, self.config, trust_remote_code)
         self.start, self.end = self._marks()
@@ -128,7 +130,7 @@ class Tokenizing:
 
 
 def calibration_windows(
-    model: str, path: Path, max_tokens: int, trust_remote_code: bool = False
+    model: Place, path: Path, max_tokens: int, trust_remote_code: bool = False
 ) -> list[Tensor]:
     text = read_text(path, max_tokens)
     return Tokenizing(model, trust_remote_code).windows(text, max_tokens)

@@ -33,17 +33,30 @@ def read_description(folder: Path) -> Description | None:
             fields = read_json(file) | {"quant_method": "modelopt"}
         if not fields:
             return None
-        method = word(fields, "quant_method", "modelopt" if "quant_algo" in fields else None)
-        if method not in _READERS:
-            raise ValueError(
-                f"quant_method is {fields['quant_method']!r}; the formats that can be read are "
-                "compressed-tensors, fp8, mxfp8, fbgemm_fp8, modelopt and quark"
-            )
-        return _READERS[method](fields)
+        return _describe(fields)
     except CheckpointError:
         raise
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{file}: {error}") from error
+
+
+def can_read(fields: Fields) -> bool:
+    """Whether a `quantization_config` describes one of the 8-bit formats."""
+    try:
+        _describe(fields)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def _describe(fields: Fields) -> Description:
+    method = word(fields, "quant_method", "modelopt" if "quant_algo" in fields else None)
+    if method not in _READERS:
+        raise ValueError(
+            f"quant_method is {fields['quant_method']!r}; the formats that can be read are "
+            "compressed-tensors, fp8, mxfp8, fbgemm_fp8, modelopt and quark"
+        )
+    return _READERS[method](fields)
 
 
 def _quantization_fields(config: Fields) -> Fields:
