@@ -14,7 +14,9 @@ COMPILING_TESTS := tests/cli/test_cli_compile.py tests/ops/test_safety_net.py \
 # The oldest transformers, with the hub client that it needs. `make test` runs the newest.
 OLD_TRANSFORMERS := 5.17.0
 OLD_TRANSFORMERS_DIR := $(abspath $(VENV))/transformers-$(OLD_TRANSFORMERS)
-MODEL_TESTS := tests/models tests/runtime tests/compat tests/test_releases.py
+MODEL_TESTS := tests/models tests/runtime tests/compat tests/test_releases.py tests/integrations \
+	tests/checkpoints/test_load.py tests/checkpoints/test_hub.py tests/cli/test_chat.py \
+	tests/cli/test_serve.py
 
 .PHONY: demo test test-matrix check-gpu check-gpu-memory lint
 

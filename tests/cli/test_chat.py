@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 
 import pytest
 import transformers
@@ -17,8 +18,9 @@ REWRITING = (
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, capsys):
     write_chat_model(tmp_path)
+    capsys.readouterr()  # transformers' progress bar
     return tmp_path
 
 
@@ -93,11 +95,11 @@ def test_a_line_that_is_too_long_is_left_out_and_the_chat_goes_on(chat):
 
 def test_ctrl_c_stops_only_the_answer(chat, monkeypatch):
     def interrupt_once(text):
-        monkeypatch.setattr("riffle8.cli.chat.write_answer", print)
+        monkeypatch.setattr(sys.modules["riffle8.cli.chat"], "write_answer", print)
         raise KeyboardInterrupt
 
     expected = chat(["w21"])[1].split()
-    monkeypatch.setattr("riffle8.cli.chat.write_answer", interrupt_once)
+    monkeypatch.setattr(sys.modules["riffle8.cli.chat"], "write_answer", interrupt_once)
     status, out, err = chat(["w20", "w21"])
     assert (status, out.split(), "stopped" in err) == (0, expected, True)
 

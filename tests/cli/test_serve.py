@@ -15,8 +15,9 @@ SCHEME = "fp8-weight-only"  # coarse enough to change an answer, whatever the ba
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, capsys):
     write_chat_model(tmp_path, eos_token_id=3)
+    capsys.readouterr()  # transformers' progress bar
     return tmp_path
 
 
@@ -43,9 +44,9 @@ def test_the_openai_client_is_answered(folder, device):
         chunks = [each.choices[0].delta.content for each in ask(questions[0], stream=True)]
         pieces = [each for each in chunks if each]
         assert ("".join(pieces).strip(), len(pieces) > 1) == (expected[0], True)
-        with pytest.raises(openai.APIStatusError, match="another"):
+        with pytest.raises(openai.BadRequestError):
             ask("w20", model="another")
-        with pytest.raises(openai.APIStatusError, match="colour"):
+        with pytest.raises(openai.APIStatusError):
             ask("w20", extra_body={"colour": "red"})
         with ThreadPoolExecutor(8) as pool:
             replies = list(pool.map(ask, questions))

@@ -5,6 +5,8 @@ from typing import Any
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
+PAGE_TOKENS = 256  # in a block of its cache, by default
+
 # Newer releases load in another process, to which they send a pickle of their ModelLoader.
 _LOADER = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"
 _Loader: Any = getattr(model_manager, _LOADER)

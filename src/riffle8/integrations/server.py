@@ -9,7 +9,6 @@ from riffle8.blocks import ceil_div
 from riffle8.checkpoints.source import Source
 from riffle8.integrations.transformers import Riffle8Config
 
-_PAGE_TOKENS = 256
 _CPU_CACHE_TOKENS = 32768  # left to itself, the server takes most of the machine's memory
 _CPU_BATCH_TOKENS = 256  # a longer piece of a prompt would hold up the others' answers for seconds
 
@@ -29,7 +28,7 @@ def run_server(
     trust_remote_code: bool,
 ) -> None:
     """Returns when the server has been told to stop."""
-    from riffle8.compat.transformers_server import serve_quantized
+    from riffle8.compat.transformers_server import PAGE_TOKENS, serve_quantized
 
     _check_can_listen(host, port)
     on_cpu = device.type == "cpu"
@@ -40,8 +39,7 @@ def run_server(
         continuous_batching=True,
         device=str(device),
         trust_remote_code=trust_remote_code,
-        cb_block_size=tokens and _PAGE_TOKENS,
-        cb_num_blocks=tokens and ceil_div(tokens, _PAGE_TOKENS),
+        cb_num_blocks=tokens and ceil_div(tokens, PAGE_TOKENS),
         cb_max_batch_tokens=_CPU_BATCH_TOKENS if on_cpu else None,
         host=host,
         port=port,

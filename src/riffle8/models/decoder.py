@@ -111,7 +111,9 @@ class Decoder:
 
     def _length_of(self, cache: Any) -> int | Tensor:
         attending = (each.number for each in self._places if each.kind != "linear_attention")
-        length = 0 if cache is None else cache.get_seq_length(next(attending, 0))
+        # Continuous batching's caches have no one length. Positions and masks come with them.
+        has_length = hasattr(cache, "get_seq_length")
+        length = cache.get_seq_length(next(attending, 0)) if has_length else 0
         # A static cache counts in place, as soon as the first layer has run.
         is_live = isinstance(length, Tensor) and not hasattr(cache, "step")
         return length.clone() if is_live else length  # type: ignore[union-attr]

@@ -72,6 +72,8 @@ class FusedForward(StandIn):
         given = dict(zip(names, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs):
             return None
+        if "cache" not in names and given.get("cache") is not None:
+            return None  # an older transformers' continuous batching, whose attention writes to it
         inputs = plan.defaults | {
             "cache" if name in CACHE_NAMES else name: value
             for name, value in given.items()
