@@ -75,6 +75,8 @@ def test_every_released_flag_is_still_taken(surface):
     commands = typer.main.get_command(app).commands
     for name, released in surface["commands"].items():
         now = options(commands[name])
+        if name == "generate":  # its default is the best scheme of the day
+            now["--scheme"][3] = released["--scheme"][3]
         assert {flag: now.get(flag) for flag in released} == released, name
         assert not any(now[flag][0] for flag in now.keys() - released.keys()), name
 

@@ -283,3 +283,34 @@ def test_a_signal_waits_until_the_files_have_changed_places(tmp_path, monkeypatc
     assert seen
     assert all(each == contents(tmp_path) for each in seen)
     assert_same_model(r8.load(tmp_path / "out", fuse=False), model)
+
+
+def test_someones_file_in_a_modules_folder_stays(tmp_path, source):
+    write(source, {"modules.json": '[{"path": "1_Pooling"}]', "1_Pooling/config.json": "{}"})
+    convert(str(source), tmp_path / "out")
+    write(tmp_path / "out", {"1_Pooling/notes.txt": "mine", "adapter_config.json": "{}"})
+    write(source, {"1_Pooling/config.json": '{"new": 1}'})
+    with pytest.warns(UserWarning, match="adapter_config.json stayed .* put that adapter"):
+        convert(str(source), tmp_path / "out", overwrite=True)
+    assert (tmp_path / "out/1_Pooling/notes.txt").read_text() == "mine"
+    assert (tmp_path / "out/1_Pooling/config.json").read_text() == '{"new": 1}'
+
+
+def test_a_source_whose_relative_name_leads_nowhere_is_not_replaced(source, monkeypatch):
+    monkeypatch.chdir(source.parent)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source.name)
+    monkeypatch.chdir(source.parent.parent)
+    with pytest.raises(ValueError, match="is the source itself"):
+        r8.save(r8.quantize_model(model), source, overwrite=True)
+
+
+def test_code_comes_along_whatever_its_name_and_other_weights_are_named(tmp_path, source):
+    texts = dict.fromkeys(["optimizer.py", "scheduler.py", "consolidated_report.md"], "text")
+    write(source, texts | {"vad.onnx": "", "pytorch_model_head.bin": "", "pytorch_model.bin": ""})
+    write(source.parent, {"beside.txt": "not the model's"})
+    (source / "up").symlink_to(source.parent)
+    with pytest.warns(UserWarning, match=r"^pytorch_model_head\.bin(,| and) vad\.onnx in"):
+        convert(str(source), tmp_path / "out")
+    names = {each.name for each in (tmp_path / "out").rglob("*")}
+    assert names >= texts.keys()
+    assert names.isdisjoint({"beside.txt", "vad.onnx"})

@@ -147,3 +147,23 @@ def test_a_checkpoints_own_code_runs_only_on_request(folder, tmp_path_factory, m
     model = r8.load(folder, trust_remote_code=True)
     assert type(model).__name__ == "OwnModel"
     assert isinstance(model.model.layers[0].mlp.up_proj, r8.Linear)
+
+
+def test_files_that_hold_only_the_base_model_load_as_that(tmp_path):
+    model = tiny_model()
+    model.model.save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["LlamaForCausalLM"])
+    with pytest.warns(UserWarning, match="the files hold only its LlamaModel"):
+        loaded = r8.load(tmp_path, "int8", device="cpu")
+    expected = r8.quantize_model(model.model, "int8")
+    assert type(loaded) is type(expected)
+    assert torch.equal(loaded(TOKENS)[0], expected(TOKENS)[0])
+
+
+def test_generation_settings_in_the_configuration_are_kept(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "float")
+    (tmp_path / "float" / "generation_config.json").unlink()
+    edit_config(tmp_path / "float", num_beams=2, repetition_penalty=1.7)
+    r8.save(r8.load(tmp_path / "float", "fp8"), tmp_path / "saved")
+    settings = r8.load(tmp_path / "saved").generation_config
+    assert (settings.num_beams, settings.repetition_penalty, settings.bos_token_id) == (2, 1.7, 1)

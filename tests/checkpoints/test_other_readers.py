@@ -194,3 +194,21 @@ def test_what_the_first_release_wrote_loads_and_converts(folder, tmp_path):
         assert relative_error(widened, expected["logits_weight_only"]) < 1e-5
     model = r8.load(folder)
     assert 0 < relative_error(logits(model, expected["input_ids"]), widened) < 0.15
+
+
+def test_transformers_generates_with_an_8_bit_encoder_as_the_warning_says(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    sizes = {
+        f"{side}_{key}": n
+        for side in ("encoder", "decoder")
+        for key, n in (("layers", 1), ("ffn_dim", 64))
+    }
+    original = transformers.BartForConditionalGeneration(
+        transformers.BartConfig(vocab_size=211, d_model=64, **sizes)
+    )
+    model = r8.quantize_model(original.eval(), "fp8-weight-only")
+    with pytest.warns(UserWarning, match=r"generate fails on an 8-bit encoder.*model\.encoder"):
+        r8.save(model, tmp_path)
+    widening = transformers.CompressedTensorsConfig(dequantize=True)
+    theirs = type(model).from_pretrained(tmp_path, quantization_config=widening)
+    assert torch.equal(*(each.generate(TOKENS, max_new_tokens=4) for each in (model, theirs)))

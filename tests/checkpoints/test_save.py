@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import riffle8 as r8
@@ -274,3 +275,22 @@ def test_a_copy_of_a_model_has_a_save_pretrained_of_its_own(tmp_path):
     for number, each in enumerate([*copies, copies[0].model]):
         each.save_pretrained(tmp_path / str(number))
         assert_same_tensors(r8.load(tmp_path / str(number), device="cpu"), each)
+
+
+def test_a_users_subclass_is_saved_as_the_class_that_readers_know(tmp_path):
+    class Mine(transformers.LlamaForSequenceClassification):
+        pass
+
+    model = r8.quantize_model(Mine(tiny_model().config).eval(), "fp8")
+    save(model, tmp_path)
+    assert_same_model(r8.load(tmp_path, device="cpu"), model)
+
+
+def test_a_model_that_its_configuration_would_not_build_is_named(tmp_path):
+    model = quantized()
+    del model.model.layers[1]
+    with pytest.warns(UserWarning, match=r"will not load by its configuration: .*layers\.1"):
+        save(model, tmp_path / "pruned")
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    with pytest.raises(ValueError, match=r"model\.layers\.0 is wrapped by torch\.compile"):
+        save(model, tmp_path / "compiled")

@@ -1,11 +1,13 @@
 import io
 import json
 import sys
+from unittest import mock
 
 import pytest
 import transformers
 
 import riffle8 as r8
+from riffle8.runtime.quantized_cache import QuantizedLayer
 from riffle8.tools.conversation import Conversation
 from riffle8.tools.sampling import Sampling
 from tests.support.checkpoint_files import write_chat_model
@@ -142,3 +144,12 @@ def test_a_mistake_gets_one_line_before_any_loading(chat, folder, template, opti
     status, out, err = chat(["w20"], *options)
     assert (status != 0, out, len(err.splitlines())) == (True, "", 1)
     assert message in err
+
+
+def test_it_keeps_an_8_bit_cache_from_turn_to_turn(chat):
+    with mock.patch.object(
+        QuantizedLayer, "add", autospec=True, side_effect=QuantizedLayer.add
+    ) as add:
+        status, _, err = chat(["w20 w21", "w22"], "--cache", "int8")
+    assert (status, "(int8-rotated)" in err) == (0, True)
+    assert [each.args[1].shape[2] for each in add.call_args_list] == [4, 4, 4, 4]

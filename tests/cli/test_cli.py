@@ -46,6 +46,7 @@ def test_the_answer_ends_with_the_context(riffle8, folder):
     ("arguments", "message"),
     [
         (("--scheme", "fp4"), "unknown scheme 'fp4'"),
+        (("--cache", "fp8"), "cache must be 'int8' or None, got 'fp8'"),
         (("--device", "abacus"), "device 'abacus' cannot be used"),
         (("--prompt", "w9 " * 700), "702 tokens, but the model's context is 600"),
         (("--max-new-tokens", "0"), "--max-new-tokens"),

@@ -159,3 +159,13 @@ def test_what_cannot_be_measured_is_refused(tmp_path, text, make, options, messa
 def test_a_reference_for_another_task_is_refused(tmp_path):
     model, other = saved(tiny_model(), tmp_path / "a"), saved(bert("Model")(), tmp_path / "b")
     assert "for embedding, not next token" in run("eval", model, "--reference", other)[2]
+
+
+def test_an_8_bit_cache_shows_in_the_figures(tmp_path, text):
+    folder = saved(tiny_model(), tmp_path / "model")
+    options = "--scheme int8-rotated --worst 1 --text"
+    plain, coded = (
+        run_json("eval", folder, options, text, *more) for more in ((), ["--cache int8"])
+    )
+    assert (plain["cache"], coded["cache"]) == (None, "int8")
+    assert 0 < abs(coded["kl_divergence"] - plain["kl_divergence"]) < plain["kl_divergence"]

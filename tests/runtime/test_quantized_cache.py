@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import riffle8 as r8
 from riffle8.models import decoder
@@ -219,3 +219,15 @@ def test_a_cache_that_cannot_be_had_is_refused_or_warned_of():
     assert not any(isinstance(each, r8.Linear) for each in model.modules())
     with pytest.warns(UserWarning, match="cache='int8' has no effect"):
         r8.quantize_model(tiny_model("gpt_neox"), cache="int8")
+
+
+def test_both_doors_take_the_setting(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    config = r8.Riffle8Config(cache="int8")
+    assert r8.Riffle8Config.from_dict(config.to_dict()) == config != r8.Riffle8Config()
+    by_name = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    for model in (by_name, r8.load(tmp_path, "int8-rotated", cache="int8")):
+        assert model.model.layers[0].mlp.up_proj.weight.rotation == 64
+        assert len(coded_layers(stepped(model, prompt(model))[1])) == 2
+    with pytest.raises(ValueError, match="cache must be 'int8' or None"):
+        r8.load(tmp_path, cache=True)

@@ -56,8 +56,9 @@ _WEIGHTS = (
     "*.nemo",
     "*.distcp",
 )
-# Of the folders and safetensors files that hold weights: those that the model runs beside its own,
-# and those that are known to repeat them. Any other is left with a warning.
+_TEXT = ("*.py", "*.md", "*.txt")  # whatever else their names suggest
+# Of the folders and files that hold weights: those that the model runs beside its own, and those
+# that are known to repeat them. Any other is left with a warning.
 _PARTS = ("*tokenizer", "*codec", "*vocoder")
 _KNOWN_COPIES = (
     "onnx*",
@@ -67,6 +68,9 @@ _KNOWN_COPIES = (
     "original",
     "checkpoint-*",
     "consolidated*",
+    *(f"{kind}_model[.-]*" for kind in ("*pytorch", "tf", "flax", "rust")),
+    *(f"model.{suffix}*" for suffix in ("bin", "pt", "ckpt", "onnx", "safetensors.index")),
+    *("*.gguf", "*.tflite", "*.nemo", "*.distcp", "*.safetensors.index*.json"),
 )
 _OUTDATED = (CONFIG, MODELOPT_CONFIG, ADAPTER_CONFIG, "params.json", "recipe.yaml")
 _TRAINING_STATE = (
@@ -110,7 +114,7 @@ def copy_companions(origin: Source, target: Path, *, tokenizer: bool = True) -> 
 def files_under(folder: Path, leaving: Path | None = None) -> list[str]:
     """Relative paths, without what is hidden."""
     found: list[str] = []
-    seen = {folder.resolve(), leaving and leaving.resolve()}
+    seen = {folder.resolve(), *folder.resolve().parents, leaving and leaving.resolve()}
     for parent, folders, files in os.walk(folder, followlinks=True):
         places = {each: Path(parent, each).resolve() for each in folders if _is_shown(each)}
         folders[:] = [each for each, place in places.items() if place not in seen]
@@ -145,13 +149,12 @@ def _belonging(source: Path, listed: Iterable[str]) -> list[str]:
     """All but other copies of the weights, the folders that hold such, and a trainer's state."""
     paths = [PurePosixPath(each) for each in listed]
     paths = [each for each in paths if all(map(_is_shown, each.parts))]
-    paths = [each for each in paths if not is_one_of(str(each), _TRAINING_STATE)]
+    texts = {each for each in paths if len(each.parts) == 1 and is_one_of(each.name, _TEXT)}
+    paths = [each for each in paths if each in texts or not is_one_of(str(each), _TRAINING_STATE)]
     own = {PurePosixPath(each).parts[0] for each in weight_files(source)}
-    holders = {each.parts[0] for each in paths if is_one_of(each.name, _WEIGHTS)}
+    holders = {each.parts[0] for each in set(paths) - texts if is_one_of(each.name, _WEIGHTS)}
     holders -= {each for each in holders if is_one_of(each, _PARTS)} | module_folders(source)
-    folders = {each.parts[0] for each in paths if len(each.parts) > 1}
-    unknown = (each for each in holders - own if each in folders or each.endswith(".safetensors"))
-    if unnamed := sorted(each for each in unknown if not is_one_of(each, _KNOWN_COPIES)):
+    if unnamed := sorted(each for each in holders - own if not is_one_of(each, _KNOWN_COPIES)):
         warnings.warn(
             f"{first_names(unnamed, 3)} in {source} is not copied: it holds weights that are no "
             "part of the checkpoint; copy it yourself if the model needs it",

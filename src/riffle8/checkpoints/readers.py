@@ -88,6 +88,15 @@ def model_obstacles(
             if not any(re.search(pattern, f"{name}.weight") for name in quantized)
         ],
     )
+    has_encoder = (
+        model.config.is_encoder_decoder or model.config.get_text_config() is not model.config
+    )
+    decoder = set(model.get_decoder().modules()) if has_encoder and model.can_generate() else None
+    yield (
+        "transformers' generate fails on an 8-bit encoder, unless the model is loaded with "
+        "quantization_config=CompressedTensorsConfig(dequantize=True)",
+        [name for name in quantized if decoder and modules.get(name) not in {*decoder, *heads}],
+    )
     kept = [rf"(^|\.){re.escape(each)}($|\.)" for each in float32_module_names(model)]
     yield (
         "other readers keep this model's _keep_in_fp32_modules in floats, and may refuse codes",

@@ -12,18 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.checkpoints.companions import copy_companions
+from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.expert_writing import write_experts, write_float_matrices
-from riffle8.checkpoints.files import GENERATION_CONFIG, Progress, folder_if_here
+from riffle8.checkpoints.files import CONFIG, GENERATION_CONFIG, Progress, folder_if_here, read_json
+from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.checkpoints.matching import match_tensors
 from riffle8.checkpoints.names import as_on_disk
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
+from riffle8.checkpoints.skeleton import read_skeleton
 from riffle8.checkpoints.source import Source
 from riffle8.checkpoints.staging import staged_folder
 from riffle8.checkpoints.writer import CheckpointWriter
 from riffle8.convert.expert_weights import is_llama4, stack_forms
 from riffle8.convert.float_weights import is_8_bit
 from riffle8.convert.kept_layers import is_diffusers_model, is_transformers_model
-from riffle8.convert.origin import origin_of, was_loaded_from
+from riffle8.convert.origin import may_be_lost_source, origin_of, was_loaded_from
 from riffle8.formats import dtype_name
 from riffle8.models.sharded_layers import is_sharded
 from riffle8.nn.experts import Experts
@@ -80,7 +84,10 @@ def write_checkpoint(
     _check_model(model)
     target, (name, options) = Path(path).expanduser(), origin_of(model)
     origin = Source(name, **options)
-    source = target if was_loaded_from(model, target) else folder_if_here(origin)
+    is_source = was_loaded_from(model, target) or (
+        may_be_lost_source(model, target) and _holds_floats(target)
+    )
+    source = target if is_source else folder_if_here(origin)
     with staged_folder(path, overwrite=overwrite, source=source, shared=shared) as folder:
         _write_companions(model, origin, tokenizer, folder)
         writer = CheckpointWriter(folder, shard_bytes)
@@ -90,6 +97,25 @@ def write_checkpoint(
             if progress is not None:
                 progress(done, len(steps))
         writer.finish(_config_fields(model), model)
+    _note_if_it_cannot_load(model, target)
+
+
+def _holds_floats(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and read_json(folder / CONFIG).keys().isdisjoint(CONFIG_KEYS)
+
+
+def _note_if_it_cannot_load(model: Any, folder: Path) -> None:
+    """A model that was changed by hand may not be what its configuration builds."""
+    if is_diffusers_model(model) or getattr(model.config, "auto_map", None):
+        return
+    try:
+        contents = read_contents(folder)
+        match_tensors(read_skeleton(contents, Source(str(folder)), None, False), contents)
+    except CheckpointError as error:
+        warnings.warn(
+            f"the model is written, but it will not load by its configuration: {error}",
+            stacklevel=4,
+        )
 
 
 def _8_bit_experts(model: nn.Module) -> list[str]:
@@ -116,6 +142,11 @@ def _check_model(model: Any) -> None:
         raise ValueError("the model holds only one rank's share; save it before r8.parallelize")
     state, experts = model.state_dict(keep_vars=True), _8_bit_experts(model)
     for name, tensor in state.items():
+        if "._orig_mod." in name:
+            raise ValueError(
+                f"{name.partition('._orig_mod.')[0]} is wrapped by torch.compile, which renames "
+                "its tensors; compile it with its own .compile(), or save the model before that"
+            )
         if tensor.is_meta:
             raise ValueError(f"{name} holds no values")
         is_matrix = name.endswith(".weight") and tensor.dim() == 2
@@ -205,4 +236,9 @@ def _config_fields(model: Any) -> dict[str, Any]:
     if is_diffusers_model(model):
         return json.loads(model.to_json_string())
     fields = json.loads(model.config.to_json_string())
-    return fields | {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
+    # No reader knows a user's own subclass, unless its code comes along.
+    known = (
+        each for each in type(model).mro() if each.__module__.startswith("transformers.models.")
+    )
+    kind = type(model) if fields.get("auto_map") else next(known, type(model))
+    return fields | {"architectures": [kind.__name__], "dtype": dtype_name(model.dtype)}

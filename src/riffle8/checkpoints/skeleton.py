@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -155,9 +156,31 @@ def read_skeleton(
         except Exception as error:  # each model meets a bad field in its own way
             raise invalid_config(read_json(file), file, error) from error
     check_built(model, file)
-    if model.can_generate() and (settings := find_generation_config(source, contents.folder)):
+    if _was_saved_without_head(model, contents):
+        warnings.warn(
+            f"{file} names a {kind.__name__}, but the files hold only its "
+            f"{type(model.base_model).__name__}, so that is what is loaded",
+            stacklevel=3,
+        )
+        model = model.base_model
+    if model.can_generate():
+        settings = find_generation_config(source, contents.folder) or file
         model.generation_config = _read_generation_config(settings)
     return model.eval()
+
+
+def _was_saved_without_head(model: Any, contents: Contents) -> bool:
+    """As embedding models often are. A tied head needs no tensor, so it is never missed."""
+    in_base = set(model.base_model.parameters())
+    head = [
+        name.partition(".")[0] for name, each in model.named_parameters() if each not in in_base
+    ]
+    roots = {each.name.partition(".")[0] for each in contents.tensors}
+    return (
+        bool(head)
+        and roots.isdisjoint({model.base_model_prefix, *head})
+        and any(name in roots for name, _ in model.base_model.named_children())
+    )
 
 
 def _check_size(kind: Any, config: Any, dtype: torch.dtype, bound: SizeBound) -> None:
@@ -198,6 +221,8 @@ def _read_generation_config(file: Path) -> Any:
 
     fields = read_json(file)
     try:
+        if file.name == CONFIG:  # where older checkpoints keep these settings
+            return GenerationConfig.from_model_config(with_special_floats(fields))
         return GenerationConfig.from_dict(fields)
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{file} is not valid: {error}") from error

@@ -19,6 +19,7 @@ from riffle8.checkpoints.companions import (
 )
 from riffle8.checkpoints.errors import CheckpointError, first_names
 from riffle8.checkpoints.files import (
+    ADAPTER_CONFIG,
     CONFIG,
     DIFFUSERS_WEIGHTS,
     GENERATION_CONFIG,
@@ -38,6 +39,7 @@ _INDEXES = (INDEX, index_name(DIFFUSERS_WEIGHTS))
 _SETTINGS = (CONFIG, *_INDEXES, GENERATION_CONFIG, MODELOPT_CONFIG)
 _PROCESSOR_FILES = tuple(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))
 _SENTENCE_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULE_FILES = ("*config.json", WEIGHTS, "pytorch_model.bin")  # in each folder that MODULES lists
 
 
 def check_target(
@@ -161,8 +163,8 @@ def _drop_companions_that_are_there(stage: Path, target: Path) -> None:
 
 def _kinds(folder: Path) -> tuple[tuple[str, ...], ...]:
     """Patterns of the companions that belong together."""
-    sentence_files = (*_SENTENCE_FILES, *(f"{each}/*" for each in module_folders(folder)))
-    return TOKENIZER_FILES, _PROCESSOR_FILES, sentence_files
+    in_modules = (f"{each}/{name}" for each in module_folders(folder) for name in _MODULE_FILES)
+    return TOKENIZER_FILES, _PROCESSOR_FILES, (*_SENTENCE_FILES, *in_modules)
 
 
 def _replace(target: Path, stage: Path) -> None:
@@ -233,6 +235,9 @@ def _lies_in(folder: Path, name: str) -> bool:
 def _note_stray_weights(target: Path) -> None:
     present = {file.name for file in target.glob("*.safetensors")}
     stray = sorted(present.difference(weight_files(target)))
+    if (target / ADAPTER_CONFIG).is_file():
+        harm = "transformers would put that adapter on the new checkpoint"
+        warnings.warn(f"{ADAPTER_CONFIG} stayed in {target}, where {harm}", stacklevel=5)
     if WEIGHTS in stray:
         harm = "transformers would read it in place of the checkpoint"
         warnings.warn(f"{WEIGHTS} stayed in {target}, where {harm}", stacklevel=5)

@@ -7,10 +7,10 @@ import typer
 
 from riffle8.convert.scheme import SCHEMES
 
-DYNAMIC_SCHEMES = ", ".join(name for name, each in SCHEMES.items() if not each.static)
+_DYNAMIC_SCHEMES = ", ".join(name for name, each in SCHEMES.items() if not each.static)
 
 SchemeOption = Annotated[
-    str | None, typer.Option(help=f"{DYNAMIC_SCHEMES}. By default the best for the device.")
+    str | None, typer.Option(help=f"auto, {_DYNAMIC_SCHEMES}. By default the device's best.")
 ]
 MaxNewTokensOption = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 TemperatureOption = Annotated[

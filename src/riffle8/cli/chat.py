@@ -23,6 +23,7 @@ from riffle8.cli.answering import (
     write_answer,
 )
 from riffle8.cli.console import (
+    CacheOption,
     DeviceOption,
     ModelArgument,
     RevisionOption,
@@ -37,6 +38,7 @@ from riffle8.convert.default_scheme import default_scheme
 from riffle8.convert.scheme import resolve_scheme
 from riffle8.hardware import resolve_device
 from riffle8.integrations.load import load
+from riffle8.models.cache_setting import check_cache
 from riffle8.tools.answer import check_chats, encode_chat, read_text_model
 from riffle8.tools.conversation import Conversation
 from riffle8.tools.sampling import Sampling
@@ -46,6 +48,7 @@ def chat(
     model: ModelArgument,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     scheme: SchemeOption = None,
+    cache: CacheOption = None,
     max_new_tokens: MaxNewTokensOption = 1024,
     temperature: TemperatureOption = None,
     top_p: TopPOption = None,
@@ -68,6 +71,7 @@ def chat(
     sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty)
     name = default_scheme(target) if scheme is None else scheme
     resolve_scheme(name, target)
+    check_cache(cache)
     quiet_transformers()
     config, tokenizer = read_text_model(source, trust_remote_code)
     check_chats(tokenizer, source)
@@ -80,6 +84,7 @@ def chat(
             source,
             "auto" if scheme is None and stored_format(source) else name,
             device=target,
+            cache=cache,
             trust_remote_code=trust_remote_code,
             progress=report,
         )

@@ -26,6 +26,9 @@ DeviceOption = Annotated[str | None, typer.Option(help="By default the GPU, if a
 SkipOption = Annotated[
     list[str] | None, typer.Option(help="A glob of modules to leave in 16 bits. Repeatable.")
 ]
+CacheOption = Annotated[
+    str | None, typer.Option(help="int8 stores a decoder's keys and values in 8 bits.")
+]
 CalibrationOption = Annotated[
     Path | None, typer.Option(help="A text file, for smoothing and for static scales.")
 ]

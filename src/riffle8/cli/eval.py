@@ -10,9 +10,10 @@ import typer
 
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import find_folder
-from riffle8.checkpoints.skeleton import model_class, read_config
+from riffle8.checkpoints.skeleton import read_skeleton
 from riffle8.checkpoints.source import Source
 from riffle8.cli.console import (
+    CacheOption,
     CalibrationOption,
     DeviceOption,
     JsonOption,
@@ -32,6 +33,7 @@ from riffle8.convert.scheme import SCHEMES, resolve_scheme
 from riffle8.formats import dtype_name
 from riffle8.hardware import resolve_device
 from riffle8.integrations.load import load
+from riffle8.models.cache_setting import check_cache, set_cache
 from riffle8.tools.calibrated import load_calibrated
 from riffle8.tools.evaluate import completed, evaluate, expected_outputs
 from riffle8.tools.layer_losses import LayerLoss, layer_losses
@@ -73,6 +75,7 @@ def eval_command(
     text: Annotated[Path | None, typer.Option(help="By default a short built-in one.")] = None,
     scheme: Annotated[str, typer.Option(help=f"auto, {', '.join(SCHEMES)}.")] = "auto",
     skip: SkipOption = None,
+    cache: CacheOption = None,
     calibration: CalibrationOption = None,
     reference: Annotated[
         str | None, typer.Option(help="The 16-bit original, if MODEL is 8-bit.")
@@ -87,6 +90,7 @@ def eval_command(
     """Measure a text model's accuracy against 16 bits."""
     where, trust, skip = resolve_device(device), trust_remote_code, skip or []
     check_calibration(scheme, resolve_scheme(scheme, where), calibration)
+    check_cache(cache)
     content = default_text() if text is None else read_text(text, max_tokens)
     quiet_transformers()
     source = Source.of(model, revision=revision)
@@ -104,6 +108,7 @@ def eval_command(
             quantized = load_calibrated(source, scheme, runs, skip=skip, progress=report, **options)
         else:
             quantized = load(source, scheme, skip=skip, progress=report, **options)
+    set_cache(quantized, cache)
     if not (share := share_in_8_bits(quantized)):
         cause = " with these --skip options" if skip else ""
         raise ValueError(f"{model} has no 8-bit layer{cause}, so there is nothing to measure")
@@ -121,6 +126,7 @@ def eval_command(
             {
                 "model": model,
                 "scheme": label,
+                "cache": cache,
                 "device": str(where),
                 "reference": original_source.name,
                 "reference_is_widened": is_widened,
@@ -133,6 +139,7 @@ def eval_command(
         )
         return
     dtype = dtype_name(original.dtype)
+    label += f", {cache} cache" if cache else ""
     print(f"{printable(model)} ({label}) against {dtype}, on {figures['tokens']} tokens")
     if is_widened:
         print(
@@ -145,8 +152,8 @@ def eval_command(
 
 
 def _task_of(name: Source, trust_remote_code: bool) -> Task:
-    config = read_config(find_folder(name, weights=False), name, trust_remote_code)
-    return task_of(model_class(config, name, trust_remote_code), config)
+    model = read_skeleton(read_contents(find_folder(name)), name, None, trust_remote_code)
+    return task_of(type(model), model.config)
 
 
 def _first(examples: list[Example]) -> list[Example]:

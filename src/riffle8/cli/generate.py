@@ -8,10 +8,10 @@ import typer
 
 from riffle8.checkpoints.source import Source
 from riffle8.cli.answering import (
-    DYNAMIC_SCHEMES,
     MaxNewTokensOption,
     MinPOption,
     PenaltyOption,
+    SchemeOption,
     SeedOption,
     TemperatureOption,
     TopKOption,
@@ -19,6 +19,7 @@ from riffle8.cli.answering import (
     write_answer,
 )
 from riffle8.cli.console import (
+    CacheOption,
     DeviceOption,
     JsonOption,
     ModelArgument,
@@ -29,10 +30,13 @@ from riffle8.cli.console import (
     progress_bar,
     quiet_transformers,
     scheme_label,
+    stored_format,
 )
 from riffle8.cli.ranks import launched_ranks
+from riffle8.convert.default_scheme import default_scheme
 from riffle8.convert.scheme import resolve_scheme
 from riffle8.integrations.load import load
+from riffle8.models.cache_setting import check_cache
 from riffle8.tools.answer import Answer, answer, encode_prompt, read_text_model
 from riffle8.tools.sampling import Sampling
 
@@ -40,7 +44,8 @@ from riffle8.tools.sampling import Sampling
 def generate(
     model: ModelArgument,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
-    scheme: Annotated[str, typer.Option(help=f"auto, {DYNAMIC_SCHEMES}.")] = "auto",
+    scheme: SchemeOption = None,
+    cache: CacheOption = None,
     device: DeviceOption = None,
     max_new_tokens: MaxNewTokensOption = 128,
     temperature: TemperatureOption = None,
@@ -61,11 +66,13 @@ def generate(
     source = Source.of(model, revision=revision)
     sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty)
     with launched_ranks(device) as (target, mesh):
-        resolve_scheme(scheme, target)
+        chosen = default_scheme(target) if scheme is None else scheme
+        resolve_scheme(chosen, target)
+        check_cache(cache)
         quiet_transformers()
         config, tokenizer = read_text_model(source, trust_remote_code)
         inputs = encode_prompt(tokenizer, config, prompt)
-        name = scheme_label(source, scheme, target)
+        name = scheme_label(source, chosen, target)
         ranks, prints = (1, True) if mesh is None else (mesh.size(), mesh.get_local_rank() == 0)
         place = target if mesh is None else f"{ranks} {target.type} ranks"
 
@@ -73,9 +80,10 @@ def generate(
             with progress_bar(f"Loading {model} ({label}) on {place}", shown=prints) as report:
                 loaded = load(
                     source,
-                    scheme,
+                    "auto" if scheme is None and stored_format(source) else chosen,
                     device=target,
                     skip=skip,
+                    cache=None if skip else cache,
                     mesh=mesh,
                     trust_remote_code=trust_remote_code,
                     progress=report,

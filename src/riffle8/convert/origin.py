@@ -46,6 +46,16 @@ def was_loaded_from(model: nn.Module, folder: Path) -> bool:
     return _ORIGIN in vars(model) and not vars(model)[_ORIGIN][1].isdisjoint(_mark(folder))
 
 
+def may_be_lost_source(model: nn.Module, folder: Path) -> bool:
+    """By its name alone, where a change of the working folder has left that leading nowhere."""
+    parts = tuple(each for each in Path(_name_of(model)).parts if each != "..")
+    return (
+        _ORIGIN not in vars(model)
+        and bool(parts)
+        and folder.resolve().parts[-len(parts) :] == parts
+    )
+
+
 def _mark(folder: Path) -> set[tuple[int, int, int]]:
     """With the time, since a new file may get the number of a deleted one."""
     files = (each.stat() for each in folder.glob("*.safetensors") if each.is_file())

@@ -9,12 +9,13 @@ from riffle8.compat.transformers_internals import has_loaded_adapter
 from riffle8.convert.float_weights import is_8_bit, weight_bytes
 from riffle8.convert.kept_layers import is_diffusers_model, is_transformers_model
 from riffle8.models.sharded_layers import is_sharded
-from riffle8.runtime.stand_in import StandIn
+from riffle8.runtime.stand_in import StandIn, remove_stand_ins
 
 
 class SavePretrained(StandIn):
     """Pickles of whole models name this class."""
 
+    __slots__ = ()
     method = "save_pretrained"
     write: ClassVar[Callable[..., None]]  # riffle8.checkpoints.save_pretrained fills this in
 
@@ -31,6 +32,7 @@ class SavePretrained(StandIn):
 class MemoryFootprint(StandIn):
     """Pickles of whole models name this class."""
 
+    __slots__ = ()
     method = "get_memory_footprint"
 
     def __call__(self, return_buffers: bool = True) -> int:
@@ -43,14 +45,13 @@ def install_own_methods(model: nn.Module) -> None:
         is_a_librarys = is_transformers_model(module) or is_diffusers_model(module)
         if is_a_librarys and (_has_8_bit_weights(module) or is_sharded(module)):
             for kind in (SavePretrained, MemoryFootprint):
-                vars(module)[kind.method] = kind(module)
+                vars(module).pop(kind.method, None)
+                kind.install(module)
 
 
 def remove_own_methods(model: nn.Module) -> None:
     for module in model.modules():
-        for kind in (SavePretrained, MemoryFootprint):
-            if isinstance(vars(module).get(kind.method), kind):
-                del vars(module)[kind.method]
+        remove_stand_ins(module, SavePretrained, MemoryFootprint)
 
 
 def _has_8_bit_weights(model: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from riffle8.convert.default_scheme import default_scheme
 from riffle8.convert.scheme import Scheme, resolve_scheme
 from riffle8.formats import dtype_name
+from riffle8.models.cache_setting import check_cache
 from riffle8.ops.input_rule import InputRule
 
 
@@ -24,20 +25,26 @@ class Riffle8Config(QuantizationConfigMixin):
 
     scheme: a `Scheme` or the name of one; by default the best for the device. An 8-bit checkpoint
         keeps its own.
-    skip, fuse: as in `quantize_model`.
+    skip, fuse, cache: as in `quantize_model`.
     """
 
     __module__ = "riffle8"  # so that unpickling one registers the quantizer, as naming it does
 
     def __init__(
-        self, scheme: Scheme | str | None = None, *, skip: Iterable[str] = (), fuse: bool = True
+        self,
+        scheme: Scheme | str | None = None,
+        *,
+        skip: Iterable[str] = (),
+        fuse: bool = True,
+        cache: str | None = None,
     ) -> None:
         if scheme is not None and resolve_scheme(scheme, torch.device("cpu")).needs_calibration:
             raise ValueError(
                 "a static scheme needs sample inputs; use riffle8 convert --calibration, or "
                 "r8.quantize_model(model, scheme, calibration=...)"
             )
-        self.scheme, self.fuse = scheme, fuse
+        check_cache(cache, fuse)
+        self.scheme, self.fuse, self.cache = scheme, fuse, cache
         self.skip = (skip,) if isinstance(skip, str) else tuple(skip)
         for pattern in self.skip:
             if not isinstance(pattern, str):

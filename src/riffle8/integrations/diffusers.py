@@ -47,6 +47,8 @@ class Riffle8Quantizer(DiffusersQuantizer):
     _main = torch.device("cpu")
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        if getattr(self.quantization_config, "cache", None):
+            raise ValueError("cache= is for transformers' decoders; a model of diffusers has none")
         places = list(device_map.values()) if isinstance(device_map, dict) else []
         if "disk" in places:
             raise ValueError(

@@ -30,6 +30,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     skip: Iterable[str] = (),
     fuse: bool = True,
+    cache: str | None = None,
     mesh: Any = None,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
@@ -42,7 +43,7 @@ def load(
     scheme: for a float checkpoint. An 8-bit one keeps its own.
     device: by default the current GPU, if there is one.
     dtype: of everything that is not quantized; by default the checkpoint's.
-    skip, fuse: as in `quantize_model`. A skipped layer that is stored in 8 bits is widened.
+    skip, fuse, cache: as in `quantize_model`. A skipped layer that is stored in 8 bits is widened.
     mesh: as in `parallelize`. Each rank makes this call, and reads only its own slices.
     trust_remote_code: allow the checkpoint's own Python code to define the model.
     progress: called with the steps done and the steps in all.
@@ -61,7 +62,7 @@ def load(
     ranks = None if mesh is None else Ranks.of(mesh)
     target = resolve_device(ranks.device_type if ranks and device is None else device)
     resolve_scheme(scheme, target)  # unlike the config, this takes no None
-    config = PreparedConfig(scheme, skip=skip, fuse=fuse)
+    config = PreparedConfig(scheme, skip=skip, fuse=fuse, cache=cache)
     older_dtype = options.pop("torch_dtype", None)  # as in transformers, the newer name wins
     dtype = _resolve_dtype(older_dtype if dtype is None else dtype)
 

@@ -24,6 +24,7 @@ from riffle8.compat.transformers_loading import (
 )
 from riffle8.convert.own_methods import install_own_methods
 from riffle8.integrations.config import Method, Riffle8Config
+from riffle8.models.cache_setting import set_cache
 from riffle8.models.fusion import fuse_model
 
 _claims_8_bit = threading.Event()
@@ -80,6 +81,7 @@ class Riffle8Quantizer(HfQuantizer):
         self._reading = None  # it holds the model, in a cycle that `del model` would not free
         if self.quantization_config.fuse:
             fuse_model(model)
+            set_cache(model, self.quantization_config.cache)
         install_own_methods(model)
 
     def _show_progress(self, done: int, total: int) -> None:
