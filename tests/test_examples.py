@@ -45,13 +45,13 @@ def test_the_readmes_first_program(capsys):
     exec(program, names)
     assert capsys.readouterr().out.startswith("A riffle is a")
     assert len(packed_layers(names["model"])) == 210
+    assert names["model"].get_memory_footprint() == pytest.approx(164e6, rel=0.01)  # 269e6 in bf16
 
 
 @pytest.mark.pretrained
+@pytest.mark.matrix
 def test_generate(example):
-    answer, size = example("generate.py").splitlines()
-    assert "Paris" in answer
-    assert int(size.split()[0]) in range(163, 166)  # 269 MB in 16 bits
+    assert "Paris" in example("generate.py")
 
 
 @pytest.mark.pretrained
@@ -62,6 +62,7 @@ def test_client(example):
 
 
 @pytest.mark.pretrained
+@pytest.mark.matrix
 def test_embeddings(example, tmp_path):
     assert example("embeddings.py", tmp_path).startswith("A riffle is")
 

@@ -362,15 +362,19 @@ def _map_in_place(target: Tensor, *operands: Any) -> Tensor:
     return method(target, *map(_values, tensors), function)
 
 
-@_function(Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
+@_function(Tensor.storage, Tensor.__dlpack__)
 @_function(getattr(Tensor, "const_data_ptr", Tensor.data_ptr))  # older releases lack it
 def _memory(q: PackedTensor, **_: Any) -> int:
-    if is_called_by_accelerate():  # it only compares addresses, to find tied weights
-        return q.packed.data_ptr()
     raise TypeError(
         "a PackedTensor has no memory of the type that it stands for; read .packed and .scale, "
         "or .dequantize(), and write a model with r8.save"
     )
+
+
+@_function(Tensor.data_ptr)  # last, as older releases have just registered it above
+def _data_ptr(q: PackedTensor) -> int:
+    """accelerate only compares addresses, to find tied weights."""
+    return q.packed.data_ptr() if is_called_by_accelerate() else _memory(q)
 
 
 @_function(Tensor.tolist)

@@ -123,6 +123,7 @@ def test_bad_arguments_are_refused_before_any_reading(tmp_path, options, error, 
 
 
 OWN_CODE = """
+import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 class OwnConfig(LlamaConfig):
@@ -130,6 +131,10 @@ class OwnConfig(LlamaConfig):
 
 class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("table", torch.arange(4.0), persistent=False)
 """
 
 
@@ -146,4 +151,5 @@ def test_a_checkpoints_own_code_runs_only_on_request(folder, tmp_path_factory, m
     assert not list(modules.iterdir())
     model = r8.load(folder, trust_remote_code=True)
     assert type(model).__name__ == "OwnModel"
+    assert model.table.tolist() == [0, 1, 2, 3]  # transformers alone would leave it empty
     assert isinstance(model.model.layers[0].mlp.up_proj, r8.Linear)

@@ -56,7 +56,7 @@ def test_the_openai_client_is_answered(folder, device):
 def test_it_listens_on_loopback_and_batches_by_default(riffle8, folder, monkeypatch):
     calls = []
     monkeypatch.setattr(
-        "riffle8.compat.transformers_server.Serve", lambda **options: calls.append(options)
+        "transformers.cli.serve.Serve.__init__", lambda self, **options: calls.append(options)
     )
     assert riffle8("serve", folder, "--port", free_port(), "--skip", "*.mlp")[0] == 0
     [options] = calls
@@ -70,7 +70,7 @@ def test_a_mistake_gets_one_line_before_the_server_starts(riffle8, folder, monke
         assert (status, out, len(err.splitlines())) == (1, "", 1)
         return err
 
-    monkeypatch.setattr("riffle8.compat.transformers_server.Serve", pytest.fail)
+    monkeypatch.setattr("transformers.cli.serve.Serve.__init__", pytest.fail)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in refusal(folder, "--port", taken.getsockname()[1])
     assert "--host is empty" in refusal(folder, "--host", "")

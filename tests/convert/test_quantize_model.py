@@ -8,6 +8,7 @@ from torch import nn
 import riffle8 as r8
 from riffle8.convert.scheme import SCHEMES
 from tests.support import assert_same_packed, packed_weight, relative_error, same_bits, tiny_model
+from tests.support.checkpoint_files import stored_tensors
 
 TOKENS = torch.arange(2, 34).view(2, 16)
 
@@ -185,9 +186,8 @@ def test_a_converted_model_survives_casts_copies_and_saving(device, mode):
 
 
 def test_save_pretrained_never_writes_codes_without_their_scales(tmp_path):
-    with pytest.raises(TypeError, match="PackedTensor"):
-        r8.quantize_model(tiny_model()).save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
+    r8.quantize_model(tiny_model(), "fp8").save_pretrained(tmp_path)
+    assert "model.layers.0.mlp.up_proj.weight_scale" in stored_tensors(tmp_path)
 
 
 def test_a_failure_partway_leaves_a_model_that_runs(monkeypatch):

@@ -146,6 +146,14 @@ def test_convert_writes_what_saving_does(riffle8, folder, tmp_path, enabled):
         r8.load(tmp_path / "out")
 
 
+def test_the_float_source_is_never_replaced(folder):
+    model = load_transformer(folder, r8.Riffle8Config(), subfolder="transformer")
+    with pytest.raises(ValueError, match="source itself"):
+        model.save_pretrained(folder / "transformer")
+    with pytest.raises(ValueError, match="source itself"):
+        load_pipeline(folder).save_pretrained(folder)
+
+
 def test_modules_that_diffusers_keeps_in_float32_stay(folder, monkeypatch):
     monkeypatch.setattr(FluxTransformer2DModel, "_keep_in_fp32_modules", ["x_embedder"])
     model = load_transformer(folder / "transformer", r8.Riffle8Config(), torch_dtype=torch.float16)

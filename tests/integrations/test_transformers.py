@@ -25,6 +25,7 @@ from tests.support.checkpoint_files import (
     logits,
     packed_layers,
     read_config,
+    stored_tensors,
     write_tokenizer,
 )
 from tests.support.text_models import tiny_bert, tiny_t5
@@ -114,6 +115,14 @@ def test_a_format_that_is_not_8_bit_is_refused(folder):
         through_the_door(folder)
 
 
+def test_codes_in_a_pickle_are_refused(folder, tmp_path):
+    r8.load(folder, "int8").save_pretrained(tmp_path / "int8")
+    torch.save(stored_tensors(tmp_path / "int8"), tmp_path / "int8" / "pytorch_model.bin")
+    (tmp_path / "int8" / "model.safetensors").unlink()
+    with pytest.raises(r8.CheckpointError, match="only from safetensors"):
+        through_the_door(tmp_path / "int8")
+
+
 def test_a_new_head_is_initialized_and_stays_float(tmp_path):
     tiny_bert("BertForMaskedLM").save_pretrained(tmp_path / "base")
     kind = transformers.AutoModelForSequenceClassification
@@ -199,6 +208,7 @@ def test_an_adapters_folder(folder, tmp_path, device):
         (lambda f: r8.load(f).save_pretrained(f / "a", colour=1), TypeError, "'colour'"),
         (lambda f: r8.load(f).save_pretrained(f / "a", variant="b"), ValueError, "variant=None"),
         (lambda f: r8.load(f).save_pretrained(f), ValueError, "the source itself"),
+        (lambda f: through_the_door(f).save_pretrained(f), ValueError, "the source itself"),
     ],
 )
 def test_a_mistake_is_named(folder, make, error, message):
@@ -246,15 +256,13 @@ def test_enable_leaves_other_formats_alone(folder, enabled, monkeypatch):
 
     weights = {"num_bits": 4, "type": "int", "strategy": "channel"}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    monkeypatch.setattr(transformers.quantizers.AutoHfQuantizer, "from_config", refuse)
+    chooser = transformers.quantizers.AutoHfQuantizer
+    monkeypatch.setattr(chooser, "merge_quantization_configs", refuse)
     for stored in (
         {"quant_method": "gptq", "bits": 4},
         {"quant_method": "compressed-tensors", "config_groups": groups},
     ):
         edit_config(folder, quantization_config=stored)
-        monkeypatch.setattr(
-            transformers.quantizers.AutoHfQuantizer, "merge_quantization_configs", refuse
-        )
         with pytest.raises(LookupError):
             AutoModelForCausalLM.from_pretrained(folder)
 

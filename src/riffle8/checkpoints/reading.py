@@ -37,11 +37,12 @@ from riffle8.parallel.sharding import plan_sharding
 
 @dataclass(frozen=True)
 class Request:
-    """contents: None for weights that only transformers reads, such as pickled ones.
+    """What to read, and how.
 
+    contents: None for weights that only transformers reads, such as pickled ones.
     scheme_on: gives the scheme for float weights, once the main device is known.
     strict: refuse a missing or misshapen tensor, where transformers would initialize it.
-    device: for a model that has no `device_map`.
+    device: takes the place of a `device_map`.
     source, skeleton: from a caller that has found the files and built the model once itself.
     """
 
@@ -50,7 +51,7 @@ class Request:
     skip: tuple[str, ...]
     progress: Progress
     strict: bool = False
-    device: torch.device | str = "cpu"
+    device: torch.device | None = None
     ranks: Ranks | None = None
     source: Source | None = None
     skeleton: Any = None
@@ -89,9 +90,10 @@ class Reading:
 
     def read(self, model: Any, load_config: Any, load_floats: Callable[..., Any]) -> Any:
         allow_disk_offloading()
+        device = self._request.device
         self._placement = Placement(
             model,
-            load_config.device_map or {"": self._request.device},
+            {"": device} if device else load_config.device_map or {"": "cpu"},
             load_config.disk_offload_folder,
             load_config.offload_buffers,
         )
@@ -131,9 +133,7 @@ class Reading:
         tied = {name: match.tensors[name] for name in match.tied_on_disk}
         self.match = replace(match, tensors=dict(match.tensors.items() - tied.items()))
         left = [*match.derived, *match.misshapen, *tied.values()]
-        if (
-            not self._request.strict
-        ):  # it reports them, unless the caller's key_mapping finds a place
+        if not self._request.strict:  # it reports these, unless a key_mapping gives them a place
             left += (contents.others[name] for name in match.unused)
         if not left:
             return empty_report(model)

@@ -187,7 +187,8 @@ def _tensors_on_disk(
 
 
 def _write_companions(model: Any, origin: Source, tokenizer: Any, folder: Path) -> None:
-    if origin.name:
+    # The name that diffusers keeps may be that of a whole pipeline.
+    if origin.name and is_transformers_model(model):
         try:
             copy_companions(origin, folder, tokenizer=tokenizer is None)
         except CheckpointError as error:  # the model in memory may be the only copy, so go on

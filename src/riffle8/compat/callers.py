@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Iterator
 
 _TRACERS = ("torch._subclasses.", "torch._dynamo.", "torch._functorch.", "torch._inductor.")
-_OFFLOADERS = ("accelerate.hooks", "accelerate.big_modeling", "diffusers.hooks.group_offloading")
-_OFFLOADING_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
+_OFFLOADERS = ("accelerate.hooks", "diffusers.hooks.group_offloading")
+_OFFLOADING_FUNCTIONS = ("cpu_offload", "enable_model_cpu_offload", "enable_sequential_cpu_offload")
 
 
 def is_in_forward() -> bool:
@@ -21,7 +21,7 @@ def is_offloading() -> bool:
     for module, function in _callers():
         if function == "forward":  # the hooks also surround the model's own code
             return False
-        if module in _OFFLOADERS or function in _OFFLOADING_METHODS:
+        if module in _OFFLOADERS or function in _OFFLOADING_FUNCTIONS:
             return True
     return False
 

@@ -23,7 +23,11 @@ class QuantizingLoader(_Loader):
 
 def serve_quantized(quantization_config: Any, **options: Any) -> None:
     setattr(model_manager, _LOADER, QuantizingLoader)
+    server = Serve.__new__(Serve)  # its `__init__` serves, and Ctrl-C leaves that by an exception
     try:
-        Serve(quantization=quantization_config, **options)
+        server.__init__(quantization=quantization_config, **options)
     finally:
         setattr(model_manager, _LOADER, _Loader)
+        # Older releases batch in a thread, which would keep the process alive.
+        if (state := getattr(server, "_generation_state", None)) is not None:
+            state.shutdown()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from riffle8.convert.kept_layers import is_transformers_model
+from riffle8.convert.kept_layers import is_diffusers_model, is_transformers_model
 
 _ORIGIN = "riffle8_origin"  # a model's attribute: its source folder, and that folder's mark
 _ON_HUB = "riffle8_hub_options"  # another: what leads from its name on the hub to its files
@@ -19,7 +19,9 @@ def remember_origin(model: nn.Module, options: Mapping[str, Any] | None = None) 
 
     options: those that `from_pretrained` took beside the name.
     """
-    kept = {name: str(options[name]) for name in _KEPT_OPTIONS if options and options.get(name)}
+    given = {name: value for name, value in (options or {}).items() if value}
+    kept: dict[str, Any] = {name: str(given[name]) for name in _KEPT_OPTIONS if name in given}
+    kept |= {"local_files_only": True} if "local_files_only" in given else {}
     for module in model.modules():
         path = os.path.expanduser(_name_of(module))
         if os.path.isdir(path):
@@ -37,7 +39,8 @@ def origin_of(model: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _name_of(module: Any) -> str:
-    """diffusers keeps no subfolder with its name, so its models count as not loaded."""
+    if is_diffusers_model(module):
+        return str(module.config.get("_name_or_path") or "")
     return str(getattr(module, "name_or_path", None) or "") if is_transformers_model(module) else ""
 
 

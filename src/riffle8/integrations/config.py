@@ -85,6 +85,6 @@ def register_with_diffusers() -> None:
 
 
 def _meet_diffusers() -> None:
-    """diffusers takes seconds to import, so only a program that uses it pays for that."""
+    """Only a program that uses diffusers should depend on whether that imports."""
     if "diffusers" in sys.modules:
         register_with_diffusers()

@@ -77,7 +77,7 @@ def load(
         config.skip,
         report,
         strict=True,
-        device=target,
+        device=None if placement else target,
         ranks=ranks,
         source=source,
         skeleton=skeleton,
@@ -94,7 +94,7 @@ def load(
             **placement,
         )
     if adapter is not None:
-        model.load_adapter(str(adapter), device_map=getattr(model, "hf_device_map", None))
+        model.load_adapter(str(adapter))
     return model
 
 

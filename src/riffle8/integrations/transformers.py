@@ -13,6 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.logging import tqdm
 
 from riffle8.checkpoints.contents import Contents, read_contents
+from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.files import CONFIG, list_tensors
 from riffle8.checkpoints.formats import CONFIG_KEYS, can_read
 from riffle8.checkpoints.reading import Reading, Request
@@ -25,6 +26,8 @@ from riffle8.compat.transformers_loading import (
 from riffle8.convert.own_methods import install_own_methods
 from riffle8.integrations.config import Method, Riffle8Config
 from riffle8.models.fusion import fuse_model
+
+_WAS_QUANTIZED = "riffle8_was_quantized"  # a configuration's field, until its model is built
 
 _claims_8_bit = threading.Event()
 
@@ -56,10 +59,16 @@ class Riffle8Quantizer(HfQuantizer):
     ) -> None:
         config = self.quantization_config
         _take_quantization(model.config)
+        was_quantized = vars(model.config).pop(_WAS_QUANTIZED, False)
         if isinstance(config, PreparedConfig):
             request = config.request
         else:
             contents = _read_contents(checkpoint_files)
+            if was_quantized and (contents is None or contents.description is None):
+                raise CheckpointError(
+                    f"{model.name_or_path} is quantized, which riffle8 reads only from "
+                    f"safetensors files, beside the {CONFIG} that describes them"
+                )
             request = Request(contents, config.scheme_on, config.skip, self._show_progress)
         with torch.device("cpu"):  # the model is built under the meta device
             self._reading = Reading(model, request)
@@ -108,6 +117,7 @@ def _choose(config: Any, asked: Any) -> Any:
                 "Riffle8Config does not go with transformers' own parallelism; use "
                 "r8.load(name, mesh=mesh)"
             )
+        vars(config)[_WAS_QUANTIZED] = any(_stored_quantization(config))
         _take_quantization(config)
     return asked
 
