@@ -43,7 +43,7 @@ def test_the_readmes_first_program(capsys):
         {},
     )
     exec(program, names)
-    assert capsys.readouterr().out.startswith("A riffle is a")
+    assert re.match(r"A riffle is \w+ \w+", capsys.readouterr().out)
     assert len(packed_layers(names["model"])) == 210
     assert names["model"].get_memory_footprint() == pytest.approx(164e6, rel=0.01)  # 269e6 in bf16
 

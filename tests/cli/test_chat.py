@@ -39,7 +39,8 @@ def answers(out):
 
 def test_it_remembers_until_it_is_cleared(chat):
     lines = ["w20 w21", "", "w22", "/clear", "w20 w21", "/exit", "w23"]
-    status, out, _ = chat(lines, "--json", "--system", "w30")
+    status, out, err = chat(lines, "--json", "--system", "w30")
+    assert "note" not in err
     first, second, again = answers(out)
     assert (status, first["prompt_tokens"], second["prompt_tokens"]) == (0, 6, 13)
     assert again["text"] == first["text"] != second["text"]

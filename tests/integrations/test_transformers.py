@@ -183,6 +183,8 @@ def test_an_adapters_folder(folder, tmp_path, device):
     ):
         assert torch.equal(logits(model), logits(trained))
         assert not torch.equal(logits(model), plain)
+    with pytest.raises(ValueError, match="cannot be put on offloaded layers"):
+        r8.load(tmp_path / "adapter", device_map={"": "disk"}, offload_folder=tmp_path / "spill")
     shutil.rmtree(folder)
     with pytest.raises(r8.CheckpointError, match="is an adapter, and its base model"):
         r8.load(tmp_path / "adapter")

@@ -117,7 +117,7 @@ def _check_model(model: Any) -> None:
     state, experts = model.state_dict(keep_vars=True), _8_bit_experts(model)
     for name, tensor in state.items():
         if tensor.is_meta:
-            raise ValueError(f"{name} holds no values")
+            raise ValueError(f"{name} holds no values; was the model offloaded, or never loaded?")
         is_matrix = name.endswith(".weight") and tensor.dim() == 2
         if is_8_bit(tensor) and not (is_matrix or name.rpartition(".")[0] in experts):
             raise ValueError(f"{name} is 8-bit, but is not the weight of a linear layer")

@@ -94,6 +94,11 @@ def load(
             **placement,
         )
     if adapter is not None:
+        if any(each.is_meta for each in model.parameters()):  # transformers would leave it empty
+            raise ValueError(
+                f"{name_or_path} is an adapter, which cannot be put on offloaded layers; merge it "
+                "into its base model first"
+            )
         model.load_adapter(str(adapter))
     return model
 

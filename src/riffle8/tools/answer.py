@@ -100,12 +100,14 @@ def answer(
     write: is given the text as it comes.
     cache: of the prompt's first tokens.
     """
+    from riffle8.models.call import cache_name  # imports transformers
+
     inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     prompt_tokens = inputs["input_ids"].shape[1]
     if (context := context_length(model.config)) is not None:
         max_new_tokens = min(max_new_tokens, context + 1 - prompt_tokens)
     clock = _Clock(write and _text_streamer(tokenizer, write))
-    options = sampling.options() | ({} if cache is None else {"past_key_values": cache})
+    options = sampling.options() | ({} if cache is None else {cache_name(type(model)): cache})
     output = generate(
         model,
         **inputs,

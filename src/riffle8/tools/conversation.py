@@ -26,6 +26,8 @@ class Conversation:
         write: Callable[[str], None] | None = None,
     ) -> Answer:
         """If this raises, the history stays as it was."""
+        from transformers import Cache
+
         messages = [*self.messages, {"role": "user", "content": text}]
         inputs = encode_chat(self._tokenizer, self._model.config, messages)
         cache = self._take_cache(inputs["input_ids"][0].tolist())
@@ -34,7 +36,7 @@ class Conversation:
         )
         self.messages = [*messages, {"role": "assistant", "content": result.text}]
         if not self._model.config.is_encoder_decoder:  # whose encoder reads everything anew
-            self._cache = output.get("past_key_values")
+            self._cache = next((each for each in output.values() if isinstance(each, Cache)), None)
             self._cached = output.sequences[0, :-1].tolist()
         return result
 
