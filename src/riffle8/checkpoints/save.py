@@ -148,7 +148,7 @@ def _check_model(model: Any) -> None:
                 "its tensors; compile it with its own .compile(), or save the model before that"
             )
         if tensor.is_meta:
-            raise ValueError(f"{name} holds no values")
+            raise ValueError(f"{name} holds no values; was the model offloaded, or never loaded?")
         is_matrix = name.endswith(".weight") and tensor.dim() == 2
         if is_8_bit(tensor) and not (is_matrix or name.rpartition(".")[0] in experts):
             raise ValueError(f"{name} is 8-bit, but is not the weight of a linear layer")
@@ -218,7 +218,8 @@ def _tensors_on_disk(
 
 
 def _write_companions(model: Any, origin: Source, tokenizer: Any, folder: Path) -> None:
-    if origin.name:
+    # The name that diffusers keeps may be that of a whole pipeline.
+    if origin.name and is_transformers_model(model):
         try:
             copy_companions(origin, folder, tokenizer=tokenizer is None)
         except CheckpointError as error:  # the model in memory may be the only copy, so go on

@@ -78,7 +78,7 @@ def load(
         config.skip,
         report,
         strict=True,
-        device=target,
+        device=None if placement else target,
         ranks=ranks,
         source=source,
         skeleton=skeleton,
@@ -95,7 +95,12 @@ def load(
             **placement,
         )
     if adapter is not None:
-        model.load_adapter(str(adapter), device_map=getattr(model, "hf_device_map", None))
+        if any(each.is_meta for each in model.parameters()):  # transformers would leave it empty
+            raise ValueError(
+                f"{name_or_path} is an adapter, which cannot be put on offloaded layers; merge it "
+                "into its base model first"
+            )
+        model.load_adapter(str(adapter))
     return model
 
 
