@@ -177,9 +177,9 @@ def kernel_of(target, operation):
     return f"gpu.{operation}"
 
 
-def packed_weight(n, k, device="cpu", dtype="fp8", block="row", layout="auto"):
+def packed_weight(n, k, device="cpu", dtype="fp8", block="row", layout="auto", rotation=None):
     values = torch.randn(n, k, device=device) * torch.rand(n, 1, device=device).add(0.5)
-    return r8.preshuffle(r8.quantize(values.bfloat16(), dtype, block), layout)
+    return r8.preshuffle(r8.quantize(values.bfloat16(), dtype, block, rotation=rotation), layout)
 
 
 def tiny_model(family="llama", dtype=torch.float32, **overrides):
