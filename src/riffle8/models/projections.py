@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from riffle8.host_memory import release_freed_memory
 from riffle8.models.call import NotFusableError, Operand, require
 from riffle8.models.merge import Spans, merge, merge_floats
 from riffle8.models.sharded_layers import is_row_parallel
@@ -51,6 +52,8 @@ class _Floats(Projections):
 class _Packed(Projections):
     def __init__(self, layers: Sequence[Any]) -> None:
         self._weight, self._bias, self._spans = merge(layers)
+        if len(layers) > 1:
+            release_freed_memory()  # the parts' old weights, before the next merge takes more
         self._ranks = getattr(layers[0], "ranks", None)
         if self._ranks is not None:
             self._bias = layers[0].own_bias
