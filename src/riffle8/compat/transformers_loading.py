@@ -35,20 +35,22 @@ def allow_own_readers() -> None:
     def own_read(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
     ) -> Any:
-        if READER not in vars(model):
+        reader: Reader | None = vars(model).get(READER)
+        if reader is None:
             return read(model, state_dict, checkpoint_files, load_config, **options)
 
         def load_floats(state: dict[str, Tensor] | None = None) -> Any:
             plain = dataclasses.replace(load_config, device_map=None, hf_quantizer=None)
             return read(model, state_dict if state is None else state, checkpoint_files, plain)[0]
 
-        return vars(model)[READER].read(model, load_config, load_floats)
+        return reader.read(model, load_config, load_floats)
 
     @functools.wraps(finalize)
     def own_finalize(model: Any, load_config: Any, loading_info: Any) -> Any:
         loading_info = finalize(model, load_config, loading_info)
-        if READER in vars(model):
-            vars(model).pop(READER).finish(model, load_config)
+        reader: Reader | None = vars(model).pop(READER, None)
+        if reader is not None:
+            reader.finish(model, load_config)
         return loading_info
 
     PreTrainedModel._load_pretrained_model = staticmethod(own_read)
