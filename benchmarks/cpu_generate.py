@@ -15,7 +15,7 @@ from riffle8.backends.cpu import core
 from riffle8.convert.scheme import resolve_scheme
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, STEPS, PREFILL_TOKENS = 32, 64, 512
+PROMPT_TOKENS, STEPS, PREFILL_TOKENS = 32, 12, 512  # short turns, as memory's speed drifts
 
 
 def contenders() -> dict[str, Any]:
@@ -44,7 +44,7 @@ def report(title: str, speeds: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     refuse_uncaptured_steps()
@@ -59,7 +59,10 @@ def main() -> None:
 
     print(f"torch {torch.__version__}, core {core.active()}, {options.threads} threads")
     report("decoding, median step", {n: 1 / statistics.median(each) for n, each in steps.items()})
-    report(f"prefill of {PREFILL_TOKENS}, best round", {n: max(e) for n, e in prefills.items()})
+    report(
+        f"prefill of {PREFILL_TOKENS}, median",
+        {n: statistics.median(e) for n, e in prefills.items()},
+    )
     print(f"load average {os.getloadavg()[0]:.1f}")
 
 

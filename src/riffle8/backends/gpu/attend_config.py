@@ -43,9 +43,6 @@ def candidate_configs(problem: AttendProblem) -> list[AttendConfig]:
     # are bound by memory, and want two rounds of three on a processor, which evens out padding.
     eager = fitted(PAGE_TOKENS, 8, 2, 1) if token_bytes <= 512 else fitted(32, 4, 3, 1)
     few, many = split(eager, 1, 1), split(fitted(64, 4, 3, 0), 6, 384)
-    if problem.quantized and token_bytes <= 256:  # each turn of the loop wants a whole page
-        eager = fitted(PAGE_TOKENS, 4, 2, 1)
-        few, many = split(eager, 2, 1), split(eager, 3, 384)
     return [few, many] if 2 * teams <= hardware.processors else [many, few]
 
 
