@@ -11,7 +11,7 @@ import torch
 from random_models import random_model
 
 import riffle8 as r8
-from riffle8.tools.answer import weight_bytes
+from riffle8.convert.float_weights import weight_bytes
 
 MODEL = "Llama-3-8B"
 LARGEST_LAYER = 14336 * 4096 * 2  # bytes in bf16
