@@ -348,3 +348,17 @@ def test_minilm_saves_and_reloads_to_the_same_embeddings(tmp_path, enabled):
     embeddings = model.encode(texts)
     assert (again.encode(texts) == embeddings).all()
     assert ((SentenceTransformer(name).encode(texts) * embeddings).sum(1) > 0.99).all()
+
+
+def test_enable_takes_a_call_that_only_repeats_the_checkpoints_config(tmp_path, enabled):
+    """As lm-eval's does. One that asks for something goes where it went before."""
+    pytest.importorskip("compressed_tensors")
+    r8.save(r8.quantize_model(tiny_model(), "fp8"), tmp_path)
+    stored = transformers.AutoConfig.from_pretrained(tmp_path).quantization_config
+    configs = {
+        r8.Linear: transformers.quantizers.AutoQuantizationConfig.from_dict(stored),
+        torch.nn.Linear: transformers.CompressedTensorsConfig(dequantize=True),
+    }
+    for kind, config in configs.items():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+        assert type(model.model.layers[0].mlp.up_proj) is kind

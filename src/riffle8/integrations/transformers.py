@@ -110,9 +110,10 @@ def _choose(config: Any, asked: Any) -> Any:
     is_distributed = getattr(config, "distributed_config", None) is not None
     if isinstance(asked, dict) and asked.get("quant_method") == Method.RIFFLE8:
         asked = Riffle8Config.from_dict(asked)
-    elif asked is None and _claims_8_bit.is_set() and not is_distributed:
+    elif not isinstance(asked, Riffle8Config) and _claims_8_bit.is_set() and not is_distributed:
         stored = next(_stored_quantization(config), None)
-        asked = Riffle8Config() if isinstance(stored, dict) and can_read(stored) else None
+        if isinstance(stored, dict) and can_read(stored) and _adds_nothing(asked, stored):
+            asked = Riffle8Config()
     if isinstance(asked, Riffle8Config):
         if is_distributed:
             raise ValueError(
@@ -122,6 +123,14 @@ def _choose(config: Any, asked: Any) -> Any:
         vars(config)[_WAS_QUANTIZED] = any(_stored_quantization(config))
         _take_quantization(config)
     return asked
+
+
+def _adds_nothing(asked: Any, stored: dict[str, Any]) -> bool:
+    """lm-eval hands a checkpoint's own quantization config back to `from_pretrained`."""
+    if asked is None or isinstance(asked, dict):
+        return asked in (None, stored)
+    is_same_method = asked.quant_method == stored.get("quant_method")
+    return is_same_method and asked.to_dict() == type(asked).from_dict(dict(stored)).to_dict()
 
 
 def _configs(config: Any) -> Iterator[Any]:
