@@ -40,7 +40,7 @@ def answers(out):
 
 
 def test_it_remembers_until_it_is_cleared(chat):
-    lines = ["w20 w21", "", "w22", "/clear", "w20 w21", "/exit", "w23"]
+    lines = ["w20 w21", "", "w22", "/clear ", "w20 w21", "/exit\r", "w23"]
     status, out, err = chat(lines, "--json", "--system", "w30")
     assert "note" not in err
     first, second, again = answers(out)

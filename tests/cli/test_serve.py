@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import transformers
+import transformers.cli.serving.model_manager
 
 import riffle8 as r8
 from riffle8.tools.conversation import Conversation
@@ -35,10 +36,10 @@ def test_the_openai_client_is_answered(folder, device):
     with served(folder, *options) as port:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
 
-        def ask(text, model=str(folder), **options):
+        def ask(text, model=str(folder), temperature=0, **options):
             messages = [{"role": "user", "content": text}]
             return client.chat.completions.create(
-                model=model, messages=messages, max_tokens=12, temperature=0, **options
+                model=model, messages=messages, max_tokens=12, temperature=temperature, **options
             )
 
         chunks = [each.choices[0].delta.content for each in ask(questions[0], stream=True)]
@@ -48,6 +49,14 @@ def test_the_openai_client_is_answered(folder, device):
             ask("w20", model="another")
         with pytest.raises(openai.APIStatusError):
             ask("w20", extra_body={"colour": "red"})
+        if hasattr(transformers.cli.serving.model_manager, "ModelLoader"):  # not in older releases
+            hot = {
+                ask("w20", temperature=2, seed=each).choices[0].message.content for each in (1, 2)
+            }
+            assert len(hot) == 2
+            with pytest.raises(openai.BadRequestError) as refusal:
+                ask("w20", stop=["w21"])
+            assert "does not support `stop`" in refusal.value.response.text
         with ThreadPoolExecutor(8) as pool:
             replies = list(pool.map(ask, questions))
         assert [each.choices[0].message.content.strip() for each in replies] == expected

@@ -1,5 +1,7 @@
 """What riffle8 assumes about how transformers, diffusers and accelerate load and move weights."""
 
+import importlib
+
 import accelerate
 import pytest
 import torch
@@ -34,7 +36,7 @@ def test_from_pretrained_calls_the_hooks_in_order(tmp_path):
             super().__init__(config)
             vars(self)[transformers_loading.READER] = Reader()
 
-    transformers_loading.allow_own_readers()
+    importlib.import_module("riffle8.integrations.transformers")  # which allows own readers
     assert transformers_loading.READER not in vars(Model.from_pretrained(tmp_path))
     assert seen == [True, False]
 

@@ -362,3 +362,46 @@ def test_enable_takes_a_call_that_only_repeats_the_checkpoints_config(tmp_path, 
     for kind, config in configs.items():
         model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
         assert type(model.model.layers[0].mlp.up_proj) is kind
+
+
+def test_enable_refuses_codes_whose_configuration_has_lost_their_format(tmp_path, enabled):
+    model = r8.quantize_model(tiny_model(), "fp8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(r8.CheckpointError, match="would be taken for floats; leave out config="):
+        AutoModelForCausalLM.from_pretrained(tmp_path, config=model.config)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(r8.CheckpointError, match="would be taken for floats"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_the_config_may_come_as_a_dict_or_inside_the_models(tmp_path):
+    original, config = tiny_model(), r8.Riffle8Config("fp8")
+    original.save_pretrained(tmp_path / "float")
+    write_tokenizer(tmp_path / "float")
+    pipe = transformers.pipeline(
+        "text-generation",
+        str(tmp_path / "float"),
+        model_kwargs={"quantization_config": config.to_dict()},
+        device="cpu",
+    )
+    pipe.save_pretrained(tmp_path / "saved")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")("w9").input_ids
+    original.config.quantization_config = config
+    inside = AutoModelForCausalLM.from_pretrained(tmp_path / "float", config=original.config)
+    assert_same_model(inside, r8.load(tmp_path / "saved", device="cpu", use_safetensors=True))
+
+
+def test_an_adapter_for_another_task_than_its_base_models_is_refused(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "base")
+    load, config = (
+        transformers.AutoModelForSequenceClassification.from_pretrained,
+        r8.Riffle8Config(),
+    )
+    base = load(tmp_path / "base", quantization_config=config)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    model.eval().save_pretrained(tmp_path / "adapter")
+    with pytest.raises(r8.CheckpointError, match="load it with AutoModelForSequenceClassification"):
+        r8.load(tmp_path / "adapter")
+    assert torch.equal(
+        logits(load(tmp_path / "adapter", quantization_config=config)), logits(model)
+    )

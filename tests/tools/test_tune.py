@@ -294,6 +294,7 @@ def products_run(model, monkeypatch):
         ("cpu", "llama", "auto", True),
         ("cpu", "llama", "fp8-block", True),
         ("cpu", "llama", "int8", False),
+        ("cpu", "llama", "int8-rotated", True),
         ("cpu", "qwen2", "fp8-weight-only", True),
         ("cpu", "gpt2", "fp8", True),
     ],

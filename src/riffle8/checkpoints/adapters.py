@@ -10,6 +10,11 @@ from riffle8.checkpoints.source import Source
 
 TOKENIZER_CONFIG = "tokenizer_config.json"  # an adapter may bring a tokenizer of its own
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_TASK_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 
 
 def find_model(source: Source, *, weights: bool = True) -> tuple[Source, Path, Path | None]:
@@ -29,6 +34,16 @@ def find_model(source: Source, *, weights: bool = True) -> tuple[Source, Path, P
         return base, find_folder(base, weights=weights), adapter
     except CheckpointError as error:
         raise CheckpointError(f"{source} is an adapter, and its base model: {error}") from error
+
+
+def check_task(adapter: Path, model: object) -> None:
+    """The head that such an adapter has trained would find no place, and be dropped."""
+    task = read_json(adapter / ADAPTER_CONFIG).get("task_type")
+    if (wanted := _TASK_CLASSES.get(str(task))) and not type(model).__name__.endswith(wanted):
+        raise CheckpointError(
+            f"{adapter} is an adapter for {task}, but its base model is a {type(model).__name__}; "
+            f"load it with AutoModel{wanted}.from_pretrained and a Riffle8Config"
+        )
 
 
 def _find_adapter(source: Source) -> Path | None:

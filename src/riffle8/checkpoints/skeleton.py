@@ -22,6 +22,7 @@ from riffle8.checkpoints.files import (
     read_json,
 )
 from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.checkpoints.names import Names
 from riffle8.checkpoints.source import Source
 from riffle8.compat.transformers_internals import BUILDING, build_model, with_special_floats
 from riffle8.formats import FLOAT_DTYPES
@@ -171,16 +172,13 @@ def read_skeleton(
 
 def _was_saved_without_head(model: Any, contents: Contents) -> bool:
     """As embedding models often are. A tied head needs no tensor, so it is never missed."""
+    if any(each.name.startswith(f"{model.base_model_prefix}.") for each in contents.tensors):
+        return False
     in_base = set(model.base_model.parameters())
-    head = [
-        name.partition(".")[0] for name, each in model.named_parameters() if each not in in_base
-    ]
-    roots = {each.name.partition(".")[0] for each in contents.tensors}
-    return (
-        bool(head)
-        and roots.isdisjoint({model.base_model_prefix, *head})
-        and any(name in roots for name, _ in model.base_model.named_children())
-    )
+    head = {name for name, each in model.named_parameters() if each not in in_base}
+    names_of = Names(model)
+    found = {name for each in contents.tensors for name in names_of(each.name)[0]}
+    return bool(head and found) and head.isdisjoint(found)
 
 
 def _check_size(kind: Any, config: Any, dtype: torch.dtype, bound: SizeBound) -> None:

@@ -120,7 +120,7 @@ def _lines() -> Iterator[str]:
         print("/clear starts anew. /exit or Ctrl-D ends.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("\n> " if is_typed else "")).strip():
+            if line := input("\n> " if is_typed else "").rstrip():
                 yield line
 
 

@@ -26,7 +26,8 @@ class Reader(Protocol):
 
 
 @functools.cache
-def allow_own_readers() -> None:
+def allow_own_readers(check_plain: Callable[[list[str]], None]) -> None:
+    """`check_plain` is shown the files of a model that no quantizer loads."""
     from transformers import PreTrainedModel
 
     read, finalize = PreTrainedModel._load_pretrained_model, PreTrainedModel._finalize_model_loading
@@ -37,6 +38,8 @@ def allow_own_readers() -> None:
     ) -> Any:
         reader: Reader | None = vars(model).get(READER)
         if reader is None:
+            if load_config.hf_quantizer is None:
+                check_plain(checkpoint_files or [])
             return read(model, state_dict, checkpoint_files, load_config, **options)
 
         def load_floats(state: dict[str, Tensor] | None = None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from riffle8.checkpoints.adapters import find_model
+from riffle8.checkpoints.adapters import check_task, find_model
 from riffle8.checkpoints.contents import read_contents
 from riffle8.checkpoints.files import Progress
 from riffle8.checkpoints.hub import Snapshot
@@ -63,12 +63,16 @@ def load(
     target = resolve_device(ranks.device_type if ranks and device is None else device)
     resolve_scheme(scheme, target)  # unlike the config, this takes no None
     config = PreparedConfig(scheme, skip=skip, fuse=fuse, cache=cache)
+    if options.pop("use_safetensors", None) is False:
+        raise ValueError("r8.load reads only safetensors; from_pretrained takes other files too")
     older_dtype = options.pop("torch_dtype", None)  # as in transformers, the newer name wins
     dtype = _resolve_dtype(older_dtype if dtype is None else dtype)
 
     source, folder, adapter = find_model(source)
     contents = read_contents(folder)
     skeleton = read_skeleton(contents, source, dtype, trust_remote_code, **options)
+    if adapter is not None:
+        check_task(adapter, skeleton)
     if not source.is_local:
         source = replace(source, revision=Snapshot(source, folder).commit)
     report = progress or (lambda done, total: None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -108,6 +109,8 @@ def claim_8_bit_checkpoints() -> None:
 def _choose(config: Any, asked: Any) -> Any:
     """The quantization config to load with. Where it is riffle8's, the stored one is set aside."""
     is_distributed = getattr(config, "distributed_config", None) is not None
+    if asked is None and isinstance(vars(config).get("quantization_config"), Riffle8Config):
+        asked = vars(config).pop("quantization_config")
     if isinstance(asked, dict) and asked.get("quant_method") == Method.RIFFLE8:
         asked = Riffle8Config.from_dict(asked)
     elif not isinstance(asked, Riffle8Config) and _claims_8_bit.is_set() and not is_distributed:
@@ -123,6 +126,23 @@ def _choose(config: Any, asked: Any) -> Any:
         vars(config)[_WAS_QUANTIZED] = any(_stored_quantization(config))
         _take_quantization(config)
     return asked
+
+
+def _refuse_codes_as_floats(files: list[str]) -> None:
+    """A converted model's config has no `quantization_config`, and may be passed or saved."""
+    if not _claims_8_bit.is_set():
+        return
+    for file in (each for each in files if each.endswith(".safetensors")):
+        with safe_open(file, "pt") as tensors:
+            names = set(tensors.keys())
+            scaled = (name for name in sorted(names) if f"{name}_scale" in names)
+            for name in scaled:
+                if tensors.get_slice(name).get_dtype().startswith(("I8", "F8")):
+                    raise CheckpointError(
+                        f"{name} in {file} holds 8-bit codes, but the configuration has no "
+                        "quantization_config, so they would be taken for floats; leave out "
+                        "config=, or if config.json was replaced, save the model again"
+                    )
 
 
 def _adds_nothing(asked: Any, stored: dict[str, Any]) -> bool:
@@ -162,5 +182,5 @@ def _read_contents(files: list[str] | None) -> Contents | None:
 
 register_quantization_config(Method.RIFFLE8.value)(Riffle8Config)
 register_quantizer(Method.RIFFLE8.value)(Riffle8Quantizer)
-allow_own_readers()
+allow_own_readers(_refuse_codes_as_floats)
 before_choosing_a_quantizer(_choose)

@@ -39,7 +39,7 @@ def _forms(workload: Workload, hardware: Capabilities) -> Iterator[Workload]:
     if not workload.from_floats:
         yield workload
         return
-    yield replace(workload, x_dtype=workload.w_dtype)
+    yield replace(workload, x_dtype=workload.w_dtype, rotation=None)
     if find_candidates(workload, hardware, Selection()).candidates[0].is_fused:
         yield workload
 
