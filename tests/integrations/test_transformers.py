@@ -393,15 +393,13 @@ def test_the_config_may_come_as_a_dict_or_inside_the_models(tmp_path):
 
 def test_an_adapter_for_another_task_than_its_base_models_is_refused(tmp_path):
     tiny_model().save_pretrained(tmp_path / "base")
-    load, config = (
-        transformers.AutoModelForSequenceClassification.from_pretrained,
-        r8.Riffle8Config(),
-    )
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    config = r8.Riffle8Config()
     base = load(tmp_path / "base", quantization_config=config)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
     model.eval().save_pretrained(tmp_path / "adapter")
-    with pytest.raises(r8.CheckpointError, match="load it with AutoModelForSequenceClassification"):
+    with pytest.raises(r8.CheckpointError, match="with AutoModelForSequenceClassification and"):
         r8.load(tmp_path / "adapter")
-    assert torch.equal(
-        logits(load(tmp_path / "adapter", quantization_config=config)), logits(model)
-    )
+    base = load(tmp_path / "base", quantization_config=config)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert torch.equal(logits(loaded), logits(model))

@@ -42,7 +42,8 @@ def check_task(adapter: Path, model: object) -> None:
     if (wanted := _TASK_CLASSES.get(str(task))) and not type(model).__name__.endswith(wanted):
         raise CheckpointError(
             f"{adapter} is an adapter for {task}, but its base model is a {type(model).__name__}; "
-            f"load it with AutoModel{wanted}.from_pretrained and a Riffle8Config"
+            f"load that with AutoModel{wanted} and a Riffle8Config, then the adapter with "
+            "peft.PeftModel.from_pretrained"
         )
 
 
