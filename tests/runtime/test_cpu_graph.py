@@ -147,6 +147,10 @@ def test_operators_that_write_straight_to_their_results_give_the_same_bits():
                 x.half(),
                 torch.zeros_like(x).add_(x),
             ),
+            *(
+                F.layer_norm(x.T, (3,), x[0], eps=0.1),
+                *torch.native_layer_norm(x, (3,), None, None, 0),
+            ),
             x.new_empty(3, 3).copy_(halves).add_(2).index_copy_(0, places[0, :1], x[:1]),
         )
         return torch.cat([each.flatten() for each in results])

@@ -255,6 +255,15 @@ def test_a_model_that_is_cast_or_moved_is_captured_anew(graphs):
     assert graphs.captured == 4
 
 
+def test_explain_tells_why_the_last_call_was_not_captured(device, graphs):
+    model, _ = pair(device=device)
+    generated(model, input_ids=prompt(model), output_hidden_states=True)
+    assert graphs.replayed == 0
+    assert "not captured, because output_hidden_states was asked for" in r8.explain(model)
+    generated(model, input_ids=prompt(model))
+    assert "captured and replayed" in r8.explain(model)
+
+
 def test_a_step_that_reads_the_device_runs_uncaptured(device, graphs, caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     fused, plain = pair(device=device, rope_parameters=rope)

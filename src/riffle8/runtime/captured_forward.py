@@ -100,6 +100,8 @@ class CapturedForward(StandIn):
     def describe(self) -> str:
         if reason := _obstacle_in(self.model) or next(iter(self._failures.values()), None):
             return f"decoding steps: not captured, because {reason}"
+        if self._reported:
+            return f"decoding steps: recent ones were not captured, because {self._reported}"
         return "decoding steps: captured and replayed"
 
     def _graph(self, model: Any, inputs: dict[str, Any]) -> StepGraph | None:

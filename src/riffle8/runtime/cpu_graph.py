@@ -5,6 +5,7 @@ refills those tensors: native kernels that follow one another are one call, view
 torch's operators are called again.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -73,7 +74,7 @@ class _Operators(HostReadGuard):
         super().__init__()
         self.noted: list[Any] = []  # native calls, and functions of no arguments
         self.kept: list[torch.UntypedStorage] = []  # the memory that native calls point to
-        self.is_paused = False
+        self._is_paused = False
         self._bytes = 0
 
     def is_captured(self, tensor: Tensor) -> bool:
@@ -83,7 +84,7 @@ class _Operators(HostReadGuard):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused:
+        if self._is_paused:
             return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotCapturableError(f"its step calls {func}, which reshapes in place")
@@ -120,6 +121,15 @@ class _Operators(HostReadGuard):
             self.noted.append(functools.partial(_refill, targets, func, args, kwargs))
         return result
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[list[Any]]:
+        """For a function whose caller notes how to repeat it."""
+        self._is_paused = True
+        try:
+            yield self.noted
+        finally:
+            self._is_paused = False
+
     def _count(self, tensors: Iterator[Tensor]) -> None:
         self._bytes += sum(each.nbytes for each in tensors)
         if self._bytes > _MOST_KEPT_BYTES:
@@ -149,7 +159,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 
 
 class _Functions(TorchFunctionMode):
-    """Takes the two functions that have a faster replay, and refuses what no operator shows."""
+    """Takes the functions that have a faster replay, and refuses what no operator shows."""
 
     def __init__(self, operators: _Operators) -> None:
         super().__init__()
@@ -164,6 +174,11 @@ class _Functions(TorchFunctionMode):
             return _linear(*args)
         if func is F.scaled_dot_product_attention and len(args) >= 3:
             return self._attention(*args, **kwargs)
+        if func is F.layer_norm:  # its operator has two more results to refill, which nobody reads
+            with self._operators.paused() as noted:
+                out = func(*args, **kwargs)
+            noted.append(lambda: out.copy_(func(*args, **kwargs)))
+            return out
         if func in _RAW_READS:
             raise NotCapturableError(f"its step calls {func.__name__}")
         return func(*args, **kwargs)
@@ -174,16 +189,13 @@ class _Functions(TorchFunctionMode):
         attend: Callable = functools.partial(F.scaled_dot_product_attention, q, **kwargs)
         if args or kwargs.get("is_causal") or attn_mask is None or attn_mask.shape[-1] == 1:
             return attend(k, v, attn_mask, *args)
-        noted, self._operators.is_paused = self._operators.noted, True
-        try:
+        with self._operators.paused() as noted:
             out = attend(k, v, attn_mask)
             # Layers share a mask. Its version shows whether one of them has written to it.
             span = self._spans.get(id(attn_mask))
             if span is None or span.version != attn_mask._version:
                 span = self._spans[id(attn_mask)] = _Span(attn_mask)
                 noted.append(span.measure)
-        finally:
-            self._operators.is_paused = False
         noted.append(_Attention(attend, k, v, span, out))
         return out
 
