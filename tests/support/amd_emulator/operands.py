@@ -33,19 +33,27 @@ _NAMED = {
     "exec_lo": EXEC.dword(0),
     "exec_hi": EXEC.dword(1),
 }
-_REGISTER = re.compile(r"(sext\()?(-)?(\|)?([sva])(?:(\d+)|\[(\d+):(\d+)\])[|)]?")
+_REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+):(\d+)\])")
+_MODIFIED = re.compile(r"(sext\()?(-)?(\|)?(.*?)[|)]?")
 
 
 def parse_operand(token):
     """A register, a constant, a label or "off"; None for anything else."""
-    if found := _REGISTER.fullmatch(token):
-        sext, minus, bars, file, only, first, last = found.groups()
-        first, last = int(only or first), int(only or last)
-        return Register(file, first, last - first + 1, bool(minus), bool(bars), bool(sext))
+    sext, minus, bars, name = _MODIFIED.fullmatch(token).groups()
+    if register := _register(name):
+        return register._replace(negated=bool(minus), absolute=bool(bars), sign_extended=bool(sext))
     if re.fullmatch(r"-?(\d+|0x[0-9a-f]+)", token):
         return int(token, 0)
     if re.fullmatch(r"-?\d+\.\d+", token):
         return float(token)
     if token == "off" or token.startswith(".L"):
         return token
-    return _NAMED.get(token)
+    return None
+
+
+def _register(name):
+    if found := _REGISTER.fullmatch(name):
+        file, only, first, last = found.groups()
+        first, last = int(only or first), int(only or last)
+        return Register(file, first, last - first + 1)
+    return _NAMED.get(name)

@@ -33,10 +33,12 @@ def _nothing(waves, inst, *operands):
 
 @models("s_waitcnt", modifiers=("vmcnt", "lgkmcnt"))
 def _wait(waves, inst):
-    """Memory and LDS answer in order. Scalar loads do not, so only a count of 0 covers one."""
-    if (outstanding := inst.modifiers.get("vmcnt")) is not None:
-        waves.wait("vmem", outstanding)
-    if (outstanding := inst.modifiers.get("lgkmcnt")) is not None:
-        waves.wait("lds", outstanding)
-        if outstanding == 0:
-            waves.wait("smem", 0)
+    """Memory and LDS answer in order. Scalar loads do not, so only a count of 0 covers one.
+
+    A count that is not written is encoded as the largest that its field holds.
+    """
+    counts = {"vmcnt": 63, "lgkmcnt": 15} | inst.modifiers
+    waves.wait("vmem", counts["vmcnt"])
+    waves.wait("lds", counts["lgkmcnt"])
+    if counts["lgkmcnt"] == 0:
+        waves.wait("smem", 0)

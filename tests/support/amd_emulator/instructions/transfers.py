@@ -152,13 +152,14 @@ def _lds_read(waves, inst, result, address):
     _receive(waves, inst, result, waves.active, data, "lds")
 
 
-@models("ds_read_b64_tr_b16", modifiers=("offset",))
+@models("ds_read_b64_tr_b16", "ds_read_b64_tr_b8", modifiers=("offset",))
 def _lds_read_transposed(waves, inst, result, address):
-    """Sixteen lanes read four rows of sixteen elements, and each keeps a column."""
+    """Sixteen lanes read four or eight rows of sixteen elements, and each keeps a column."""
     require(waves.kernel.arch == "gfx950" and waves.active.all(), "this transposing read")
     owners, (addresses,) = _lds_places(waves, inst, address, 8)
-    rows = waves.lds.load(owners, addresses, 8).view(np.uint16).reshape(-1, 4, 16)
-    _receive(waves, inst, result, waves.active, rows.mT.reshape(-1, 4).view(np.uint8), "lds")
+    kind, count = (np.uint16, 4) if inst.opcode.endswith("b16") else (np.uint8, 8)
+    rows = waves.lds.load(owners, addresses, 8).view(kind).reshape(-1, count, 16)
+    _receive(waves, inst, result, waves.active, rows.mT.reshape(-1, count).view(np.uint8), "lds")
 
 
 @models(*(f"ds_write_{form}" for form in _LDS_WRITES), modifiers=("offset",))
