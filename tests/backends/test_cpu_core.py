@@ -217,8 +217,8 @@ def test_python_runs_during_a_product():
 @needs_core
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_it_runs_on_torchs_threads_and_as_many_as_torch_is_told():
-    if not core.active().has_threads:
-        pytest.skip("the compiler has no OpenMP")
+    if not core.torchs_openmp():
+        pytest.skip("this torch has no OpenMP")
     output = run_python(
         "-c",
         "import os, torch, riffle8 as r8\n"

@@ -4,7 +4,7 @@ import ctypes
 from pathlib import Path
 
 from riffle8.backends.cpu.build import INSTRUCTION_SETS, LIBRARY, compile_library
-from riffle8.backends.cpu.core import Core
+from riffle8.backends.cpu.core import Core, lend_threads
 from tests.support import installed_cores
 
 _EMULATED = ("avxvnni", "avx512vnni", "avx512bf16", "avx512vbmi")  # see core_for_tests.h
@@ -33,5 +33,6 @@ def build(folder, instruction_sets, flags=()):
 
 def load(folder):
     library = ctypes.CDLL(str(folder / LIBRARY))
+    lend_threads(library)
     names = (each.name for each in INSTRUCTION_SETS)
     return [Core(library, name) for name in names if hasattr(library, f"riffle8_quantize_{name}")]

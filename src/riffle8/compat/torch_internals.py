@@ -14,6 +14,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 FunctionT = TypeVar("FunctionT", bound=Callable)
 
+EXTENSION_PATH = torch._C.__file__
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing  # the public function costs three times as much
 make_wrapper_subclass = Tensor._make_wrapper_subclass

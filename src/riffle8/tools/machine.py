@@ -40,7 +40,7 @@ def _describe_core() -> dict[str, Any]:
     active = core.active()
     if active is None:
         return {"isa": None, "threads": None, "missing": core.why_missing()}
-    threads = torch.get_num_threads() if active.has_threads else 1
+    threads = torch.get_num_threads() if core.torchs_openmp() else 1
     return {"isa": active.isa, "threads": threads, "missing": None}
 
 

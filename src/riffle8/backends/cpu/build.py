@@ -65,7 +65,7 @@ def compile_library(
     """Build `target` with every one of `instruction_sets` that the compiler knows."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         probe = Path(folder, "probe.cpp")
-        probe.write_text("#ifdef _OPENMP\n#include <omp.h>\n#endif\nint probe;\n")
+        probe.write_text("int probe;\n")
 
         def accepts(flags: Sequence[str]) -> bool:
             try:
@@ -74,7 +74,7 @@ def compile_library(
                 return False
             return True
 
-        common = [*_FLAGS.split(), *(["-fopenmp"] if accepts(["-fopenmp"]) else []), *extra_flags]
+        common = [*_FLAGS.split(), *extra_flags]
         units = {"processor": ("processor.cpp", [f'-DRIFFLE8_SOURCE_DIGEST="{source_digest()}"'])}
         for each in reversed(instruction_sets):  # the longest compilations first
             if not each.features or accepts(each.flags):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from riffle8.backends.cpu.build import FAILURE, INSTRUCTION_SETS, LIBRARY, source_digest
+from riffle8.compat.torch_internals import EXTENSION_PATH
 
 ISA_VARIABLE = "RIFFLE8_CPU_ISA"
 _NAMES = [each.name for each in INSTRUCTION_SETS]
@@ -26,10 +27,6 @@ class Core:
 
     library: ctypes.CDLL
     isa: str
-
-    @property
-    def has_threads(self) -> bool:
-        return bool(self.library.riffle8_has_threads())
 
     def function(self, name: str, *argument_types: type) -> Callable[..., int]:
         """ctypes releases the GIL while it runs."""
@@ -57,6 +54,20 @@ class Call(NamedTuple):
 noted_calls: ContextVar[list[Call] | None] = ContextVar("riffle8_noted_calls", default=None)
 
 
+@functools.cache
+def torchs_openmp() -> tuple[int | None, ...]:
+    """The functions of csrc/openmp.h, which every runtime has. Empty if torch uses none."""
+    libraries = ctypes.CDLL(EXTENSION_PATH)  # a search in it goes on into all that it links
+    names = "GOMP_parallel", "omp_get_thread_num"
+    if not all(hasattr(libraries, name) for name in names):
+        return ()
+    return tuple(ctypes.cast(libraries[name], ctypes.c_void_p).value for name in names)
+
+
+def lend_threads(library: ctypes.CDLL) -> None:
+    library.riffle8_use_openmp((ctypes.c_void_p * 2)(*torchs_openmp()))
+
+
 def load_cores(folder: Path) -> list[Core]:
     """What the library in `folder` has that this processor can run, slowest first."""
     if not (folder / LIBRARY).exists():
@@ -64,7 +75,6 @@ def load_cores(folder: Path) -> list[Core]:
             cause = (folder / FAILURE).read_text().partition("\n")[0]
             raise MissingCoreError(f"was not built: {cause}")
         raise MissingCoreError("was not built: install riffle8 with pip, which compiles it")
-    # torch has loaded its OpenMP runtime by now, so the library binds to that one and its threads.
     try:
         library = ctypes.CDLL(str(folder / LIBRARY))
     except OSError as error:
@@ -72,6 +82,7 @@ def load_cores(folder: Path) -> list[Core]:
     library.riffle8_source_digest.restype = ctypes.c_char_p
     if library.riffle8_source_digest().decode() != source_digest():
         raise MissingCoreError("was built from other sources: install riffle8 again")
+    lend_threads(library)
     return [
         Core(library, each.name)
         for each in INSTRUCTION_SETS

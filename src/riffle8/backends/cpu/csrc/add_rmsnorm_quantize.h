@@ -28,10 +28,9 @@ NOINLINE void normalize_row(float* x, int64_t columns, const void* weight, Type 
 }
 
 // residual and total are null together, and smooth may be.
-Status add_rmsnorm_quantize(const NormPlan* plan, const void* x, const void* residual,
+Status add_rmsnorm_quantize(Team& team, const NormPlan* plan, const void* x, const void* residual,
                             const void* weight, const void* smooth, void* total, uint8_t* codes,
-                            float* scale, float eps, float weight_offset, float amax_limit,
-                            int32_t threads) {
+                            float* scale, float eps, float weight_offset, float amax_limit) {
   const int64_t columns = plan->quantizer.columns;
   const Type type = plan->type, smooth_type = plan->smooth_type;
   const auto produce = [=](int64_t row, float* values) {
@@ -48,7 +47,7 @@ Status add_rmsnorm_quantize(const NormPlan* plan, const void* x, const void* res
       store(values + i, load<F32>(values + i) *
                             load_floats(element(smooth, smooth_type, i), smooth_type, columns - i));
   };
-  return quantize_rows(plan->quantizer, plan->rows, codes, scale, nullptr, amax_limit, threads,
+  return quantize_rows(team, plan->quantizer, plan->rows, codes, scale, nullptr, amax_limit,
                        produce);
 }
 

@@ -109,11 +109,11 @@ INLINE void add_weighted(float* y, float fade, const float* weights, const float
 }
 
 // query_scale, sinks, starts and mask may be null.
-Status attend(const AttendPlan* plan, const void* projected, const void* cos, const void* sin,
-              const void* query_norm, const void* key_norm, const float* query_scale,
-              const void* sinks, const PageEntry* table, const int64_t* position_at,
-              const int64_t* starts, const uint8_t* mask, void* out, int64_t pages,
-              int64_t mask_length, int32_t threads) {
+Status attend(Team& team, const AttendPlan* plan, const void* projected, const void* cos,
+              const void* sin, const void* query_norm, const void* key_norm,
+              const float* query_scale, const void* sinks, const PageEntry* table,
+              const int64_t* position_at, const int64_t* starts, const uint8_t* mask, void* out,
+              int64_t pages, int64_t mask_length) {
   const RotaryPlan& p = plan->rotary;
   const RotaryInputs inputs = {projected, cos, sin, query_norm, key_norm};
   const Type type = p.type;
@@ -126,22 +126,21 @@ Status attend(const AttendPlan* plan, const void* projected, const void* cos, co
 
   const int64_t group = p.query_heads / p.key_heads, row_bytes = size * size_of(type);
   const int64_t work = p.batch * p.query_heads * (position - in_window) * size;
-  threads = threads_for(work, kAttendWorthWaking, threads);
+  const int threads = team.threads_for(work, kAttendWorthWaking);
   const int64_t own_rows = TokenHeads::kRows + 2 * group + 2 * kRunTokens + 1;
   const Arrays<float> floats(own_rows * threads, padded_row(size));
   const Arrays<Softmax> softmaxes(threads, group);
   if (!floats || !softmaxes) return kOutOfMemory;
   const int64_t stride = floats.stride();
 
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t owner = 0; owner < p.batch * p.key_heads; ++owner) {
+  team.share(threads, p.batch * p.key_heads, [&](int64_t owner, int thread) {
     const int64_t sequence = owner / p.key_heads, key_head = owner % p.key_heads;
-    const int64_t own = own_rows * thread_number();
+    const int64_t own = own_rows * thread;
     const TokenHeads heads(p, inputs, sequence, floats, own);
     float *queries = floats[own + TokenHeads::kRows], *sums = queries + group * stride;
     float *keys = sums + group * stride, *values = keys + kRunTokens * stride;
     float* mean = values + kRunTokens * stride;
-    Softmax* softmax = softmaxes[thread_number()];
+    Softmax* softmax = softmaxes[thread];
     const auto row_of = [&](int64_t token) {
       const PageEntry& entry = table[token / page];
       return owner * entry.tokens + token - entry.first;
@@ -216,7 +215,7 @@ Status attend(const AttendPlan* plan, const void* projected, const void* cos, co
         store_floats(element(result(member), type, i), type, y, size - i);
       }
     }
-  }
+  });
   return kDone;
 }
 

@@ -30,20 +30,19 @@ INLINE float inverse_length(const float* x, int64_t count) {
   return inverse_rms(x, count, 1e-6f / count) / __builtin_sqrtf(count);
 }
 
-Status gated_delta(const DeltaPlan* plan, const void* projected, const void* taps,
+Status gated_delta(Team& team, const DeltaPlan* plan, const void* projected, const void* taps,
                    const void* log_rate, const void* time_bias, const void* gain, void* history,
-                   float* state, void* out, int32_t threads) {
+                   float* state, void* out) {
   const DeltaPlan& p = *plan;
   const int64_t key = p.key_size, value = p.value_size, keys = p.key_heads * key;
   const int64_t channels = 2 * keys + p.key_heads * p.group * value;
-  threads = threads_for(p.batch * keys * p.group * value, kElementsWorthWaking, threads);
+  const int threads = team.threads_for(p.batch * keys * p.group * value, kElementsWorthWaking);
   const Arrays<float> floats(5 * threads, padded_row(max(key, value) * p.taps));
   if (!floats) return kOutOfMemory;
 
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t owner = 0; owner < p.batch * p.key_heads; ++owner) {
+  team.share(threads, p.batch * p.key_heads, [&](int64_t owner, int thread) {
     const int64_t sequence = owner / p.key_heads, head = owner % p.key_heads;
-    const int own = 5 * thread_number();
+    const int own = 5 * thread;
     float *q = floats[own], *k = floats[own + 1], *y = floats[own + 2];
     void* past = element(history, p.history_type, sequence * channels * p.taps);
     const auto part = [&](int index, int64_t offset) {
@@ -91,7 +90,7 @@ Status gated_delta(const DeltaPlan* plan, const void* projected, const void* tap
                      load<F32>(y + i) * gated(z, z), value - i);
       }
     }
-  }
+  });
   return kDone;
 }
 

@@ -17,9 +17,9 @@
 #define NAME(name, isa) JOIN(name, isa)
 #define EXPORT(name, function) \
   extern "C" __attribute__((visibility("default"))) const auto NAME(name, RIFFLE8_ISA) = &function
-#define EXPORT_KERNEL(kernel) \
-  EXPORT(kernel, kernel);     \
-  EXPORT(recorded_##kernel, recorded<kernel>)
+#define EXPORT_KERNEL(kernel)            \
+  EXPORT(kernel, Entry<kernel>::direct); \
+  EXPORT(recorded_##kernel, Entry<kernel>::recorded)
 
 EXPORT_KERNEL(add_rmsnorm_quantize);
 EXPORT_KERNEL(attend);
@@ -35,4 +35,4 @@ EXPORT_KERNEL(route);
 EXPORT_KERNEL(scatter_quantize);
 EXPORT_KERNEL(silu_mul_quantize);
 EXPORT_KERNEL(sort_choices);
-EXPORT(replay, replay);
+EXPORT(replay, Entry<replay>::direct);

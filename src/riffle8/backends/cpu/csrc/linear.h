@@ -63,33 +63,24 @@ class Product {
     const int64_t tiles = kernel.tiles_, panels = ceil_div(kernel.plan_.n, kPanel);
     const int64_t blocks = ceil_div(tiles, kernel.most_block_tiles());
     const int64_t block_tiles = ceil_div(tiles, blocks);
-    if (tiles == 1) kernel.pack(0, 0);  // sooner done than a barrier
-#pragma omp parallel num_threads(kernel.threads_)
-    {
-      const int thread = thread_number();
-      if (tiles > 1) {
-#pragma omp for schedule(guided)
-        for (int64_t tile = 0; tile < tiles; ++tile) kernel.pack(tile, thread);
-      }
-      // Long runs of panels keep the weight streaming, and short last ones even out unequal cores.
-#pragma omp for schedule(guided) collapse(2) nowait
-      for (int64_t block = 0; block < blocks; ++block) {
-        for (int64_t index = 0; index < panels; ++index) {
-          Panel panel;
-          kernel.open_panel(index, thread, panel);
-          kernel.multiply(panel, block * block_tiles, min((block + 1) * block_tiles, tiles),
-                          thread);
-        }
-      }
-    }
+    Team& team = kernel.team_;
+    team.share(kernel.threads_, tiles,
+               [&](int64_t tile, int thread) { kernel.pack(tile, thread); });
+    team.share(kernel.threads_, blocks * panels, [&](int64_t index, int thread) {
+      const int64_t first = index / panels * block_tiles;
+      Panel panel;
+      kernel.open_panel(index % panels, thread, panel);
+      kernel.multiply(panel, first, min(first + block_tiles, tiles));
+    });
     return kDone;
   }
 
  protected:
-  Product(const LinearPlan& plan, const Operands& operands, int most_tile_rows, int threads)
-      : plan_(plan),
+  Product(Team& team, const LinearPlan& plan, const Operands& operands, int most_tile_rows)
+      : team_(team),
+        plan_(plan),
         operands_(operands),
-        threads_(threads_for(plan.m * plan.n * plan.k, kProductsWorthWaking, threads)),
+        threads_(team.threads_for(plan.m * plan.n * plan.k, kProductsWorthWaking)),
         steps_(ceil_div(plan.k, kStep)),
         segment_steps_(plan.segment / kStep),
         segments_(ceil_div(steps_, segment_steps_)),
@@ -143,6 +134,7 @@ class Product {
     write_rows_as(plan_.out_type, panel.columns, panel, first_row, rows, totals);
   }
 
+  Team& team_;
   const LinearPlan& plan_;
   const Operands& operands_;
   const int threads_;

@@ -68,17 +68,17 @@ NOINLINE void multiply_rows(const LinearPlan& plan, const Arrays<float>& x, cons
   }
 }
 
-Status linear_16bit(const LinearPlan* plan, const void* x, const void* w, const void* bias,
-                    void* out, int32_t threads) {
+Status linear_16bit(Team& team, const LinearPlan* plan, const void* x, const void* w,
+                    const void* bias, void* out) {
   const LinearPlan& p = *plan;
   const Arrays<float> floats(p.m, padded_row(p.k));
   if (!floats) return kOutOfMemory;
   for (int64_t row = 0; row < p.m; ++row)
     widen_row(element(x, p.x_type, row * p.k), p.x_type, p.k, floats[row]);
   const auto multiply = p.w_type == kBfloat16 ? multiply_rows<kBfloat16> : multiply_rows<kFloat16>;
-  threads = threads_for(p.m * p.n * p.k, kProductsWorthWaking, threads);
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (int64_t first = 0; first < p.n; first += kPanel) multiply(p, floats, w, bias, out, first);
+  const int threads = team.threads_for(p.m * p.n * p.k, kProductsWorthWaking);
+  team.share(threads, ceil_div(p.n, kPanel),
+             [&](int64_t panel, int) { multiply(p, floats, w, bias, out, panel * kPanel); });
   return kDone;
 }
 

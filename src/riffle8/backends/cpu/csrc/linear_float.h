@@ -26,9 +26,8 @@ class FloatProduct : public Product {
   };
 
  public:
-  FloatProduct(const LinearPlan& plan, const Operands& operands, int threads)
-      : Product(plan, operands, Pairs::kTileRows, threads),
-        x_(tiles_, steps_ * kStep * tile_rows_) {}
+  FloatProduct(Team& team, const LinearPlan& plan, const Operands& operands)
+      : Product(team, plan, operands, Pairs::kTileRows), x_(tiles_, steps_ * kStep * tile_rows_) {}
 
   bool allocated() const { return Product::allocated() && x_; }
 
@@ -52,7 +51,7 @@ class FloatProduct : public Product {
     }
   }
 
-  NOINLINE void multiply(const Panel& panel, int64_t first_tile, int64_t end_tile, int) const {
+  NOINLINE void multiply(const Panel& panel, int64_t first_tile, int64_t end_tile) const {
     const int64_t first_row = first_tile * tile_rows_;
     const int64_t rows = min(end_tile * tile_rows_, plan_.m) - first_row;
     alignas(kCacheLine) float totals[kBlockRows * kPanel];
@@ -178,26 +177,26 @@ class FloatProduct : public Product {
 };
 
 template <template <Type> class Pairs>
-Status multiply_floats(const LinearPlan& plan, const Operands& operands, int threads) {
+Status multiply_floats(Team& team, const LinearPlan& plan, const Operands& operands) {
   switch (plan.w_type) {
     case kInt8:
-      return Product::run(FloatProduct<Pairs<kInt8>>(plan, operands, threads));
+      return Product::run(FloatProduct<Pairs<kInt8>>(team, plan, operands));
     case kE4m3:
-      return Product::run(FloatProduct<Pairs<kE4m3>>(plan, operands, threads));
+      return Product::run(FloatProduct<Pairs<kE4m3>>(team, plan, operands));
     default:
-      return Product::run(FloatProduct<Pairs<kE5m2>>(plan, operands, threads));
+      return Product::run(FloatProduct<Pairs<kE5m2>>(team, plan, operands));
   }
 }
 
-Status linear_float(const LinearPlan* plan, const void* x, const float* x_scale,
+Status linear_float(Team& team, const LinearPlan* plan, const void* x, const float* x_scale,
                     const int32_t* x_zero_point, const uint8_t* w, const float* w_scale,
-                    const int32_t* w_sums, const void* bias, void* out, int32_t threads) {
+                    const int32_t* w_sums, const void* bias, void* out) {
   const Operands operands = {x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out};
 #if RIFFLE8_BF16
   if (plan->x_values || plan->x_type == kBfloat16)
-    return multiply_floats<Bfloat16Pairs>(*plan, operands, threads);
+    return multiply_floats<Bfloat16Pairs>(team, *plan, operands);
 #endif
-  return multiply_floats<Float32Pairs>(*plan, operands, threads);
+  return multiply_floats<Float32Pairs>(team, *plan, operands);
 }
 
 }  // namespace

@@ -63,8 +63,8 @@ class IntegerProduct : public Product {
   };
 
  public:
-  IntegerProduct(const LinearPlan& plan, const Operands& operands, int threads)
-      : Product(plan, operands, kTileRows, threads),
+  IntegerProduct(Team& team, const LinearPlan& plan, const Operands& operands)
+      : Product(team, plan, operands, kTileRows),
         x_(tiles_, steps_ * tile_rows_ * kWords),
         first_sums_(tiles_, segments_ * tile_rows_),
         spills_(tiles_, kSpills ? steps_ * tile_rows_ : 0),
@@ -93,7 +93,7 @@ class IntegerProduct : public Product {
     if constexpr (kSpills) even_out_spills(tile, rows, spill_counts);
   }
 
-  void multiply(const Panel& panel, int64_t first_tile, int64_t end_tile, int) const {
+  void multiply(const Panel& panel, int64_t first_tile, int64_t end_tile) const {
     // Only the first tile reads the panel from memory. So that memory is never idle, each of
     // several tiles fetches its share of the next panel.
     const int64_t tiles = end_tile - first_tile;
@@ -271,16 +271,16 @@ class IntegerProduct : public Product {
   const Arrays<int64_t> spill_rounds_;
 };
 
-Status linear_int8(const LinearPlan* plan, const void* x, const float* x_scale,
+Status linear_int8(Team& team, const LinearPlan* plan, const void* x, const float* x_scale,
                    const int32_t* x_zero_point, const uint8_t* w, const float* w_scale,
-                   const int32_t* w_sums, const void* bias, void* out, int32_t threads) {
+                   const int32_t* w_sums, const void* bias, void* out) {
   const Operands operands = {x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out};
 #if !RIFFLE8_VNNI
   // Small groups have many large codes, and for one row the offset is a fourth instruction too.
   if (plan->segment < plan->k || plan->m == 1)
-    return Product::run(IntegerProduct<true>(*plan, operands, threads));
+    return Product::run(IntegerProduct<true>(team, *plan, operands));
 #endif
-  return Product::run(IntegerProduct<false>(*plan, operands, threads));
+  return Product::run(IntegerProduct<false>(team, *plan, operands));
 }
 
 }  // namespace

@@ -6,17 +6,15 @@
 #include <cpuid.h>
 #endif
 
+#include "openmp.h"
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 EXPORT const char* riffle8_source_digest() { return RIFFLE8_SOURCE_DIGEST; }
 
-EXPORT int32_t riffle8_has_threads() {
-#ifdef _OPENMP
-  return 1;
-#else
-  return 0;
-#endif
-}
+OpenMp riffle8_openmp;
+
+EXPORT void riffle8_use_openmp(const OpenMp* functions) { riffle8_openmp = *functions; }
 
 // Whether the processor has a feature, named as in the compiler's -m option, and the operating
 // system saves its registers.

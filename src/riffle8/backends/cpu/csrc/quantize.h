@@ -114,30 +114,27 @@ NOINLINE void quantize_row(const Quantizer& quantizer, float* x, uint8_t* codes,
 
 // Quantizes the rows that `produce(row, floats)` writes, each while it is still in the first cache.
 template <class Produce>
-INLINE Status quantize_rows(const Quantizer& q, int64_t rows, uint8_t* codes, float* scale,
-                            int32_t* zero_point, float amax_limit, int threads, Produce produce) {
-  threads = threads_for((rows - 1) * q.columns, kElementsWorthWaking, threads);
+INLINE Status quantize_rows(Team& team, const Quantizer& q, int64_t rows, uint8_t* codes,
+                            float* scale, int32_t* zero_point, float amax_limit, Produce produce) {
+  const int threads = team.threads_for((rows - 1) * q.columns, kElementsWorthWaking);
   const Arrays<float> floats(threads, padded_row(q.columns));
   if (!floats) return kOutOfMemory;
   const int64_t groups = ceil_div(q.columns, q.group);
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t row = 0; row < rows; ++row) {
-    float* values = floats[thread_number()];
+  team.share(threads, rows, [&](int64_t row, int thread) {
+    float* values = floats[thread];
     const int64_t first = row / q.block_rows * groups;
     produce(row, values);
-    if (q.format < kInt8) {
-      narrow_row(values, q.columns, q.format, element(codes, q.format, row * q.columns));
-      continue;
-    }
+    if (q.format < kInt8)
+      return narrow_row(values, q.columns, q.format, element(codes, q.format, row * q.columns));
     quantize_row(q, values, codes + row * q.columns, scale + first,
                  zero_point ? zero_point + first : nullptr, amax_limit);
-  }
+  });
   return kDone;
 }
 
-Status quantize(const Quantizer* q, int64_t rows, Type type, const void* x, uint8_t* codes,
-                float* scale, int32_t* zero_point, float amax_limit, int32_t threads) {
-  return quantize_rows(*q, rows, codes, scale, zero_point, amax_limit, threads,
+Status quantize(Team& team, const Quantizer* q, int64_t rows, Type type, const void* x,
+                uint8_t* codes, float* scale, int32_t* zero_point, float amax_limit) {
+  return quantize_rows(team, *q, rows, codes, scale, zero_point, amax_limit,
                        [=](int64_t row, float* values) {
                          widen_row(element(x, type, row * q->columns), type, q->columns, values);
                        });

@@ -1,8 +1,9 @@
-// Running kernel calls that ../recording.py has written down, without returning to Python.
+// The two ways into a kernel: a call from Python, and one of those that ../recording.py has written
+// down. These run one after another without returning to Python, or letting go of the threads.
 #pragma once
 
 #include "plans.h"
-#include "simd.h"
+#include "threads.h"
 
 namespace {
 
@@ -17,35 +18,41 @@ struct Word {
 };
 
 struct Call {
-  Status (*kernel)(const Word* arguments, int32_t threads);
-  Word arguments[15];  // all but the thread count, which every kernel takes last
+  Status (*kernel)(Team& team, const Word* arguments);
+  Word arguments[15];
 };
 
-template <class... Parameters>
-constexpr size_t parameter_count(Status (*)(Parameters...)) {
-  return sizeof...(Parameters);
-}
+template <auto Kernel, class Signature = decltype(Kernel)>
+struct Entry;
 
-template <auto Kernel, class... Words>
-Status call_with_words(const Word* next, int32_t threads, Words... taken) {
-  if constexpr (sizeof...(Words) + 1 == parameter_count(Kernel)) {
-    static_assert(sizeof...(Words) * sizeof(Word) <= sizeof(Call::arguments));
-    return Kernel(taken..., threads);
-  } else {
-    return call_with_words<Kernel>(next + 1, threads, taken..., *next);
+template <auto Kernel, class... Parameters>
+struct Entry<Kernel, Status (*)(Team&, Parameters...)> {
+  static_assert(sizeof...(Parameters) * sizeof(Word) <= sizeof(Call::arguments));
+
+  static Status direct(Parameters... arguments, int32_t threads) {
+    Team team(threads);
+    return Kernel(team, arguments...);
   }
-}
 
-template <auto Kernel>
-Status recorded(const Word* arguments, int32_t threads) {
-  return call_with_words<Kernel>(arguments, threads);
-}
+  static Status recorded(Team& team, const Word* arguments) { return unpack(team, arguments); }
 
-Status replay(const Call* calls, int64_t count, int32_t threads) {
-  for (const Call* call = calls; call != calls + count; ++call) {
-    if (const Status status = call->kernel(call->arguments, threads)) return status;
+  template <class... Words>
+  static INLINE Status unpack(Team& team, const Word* next, Words... taken) {
+    if constexpr (sizeof...(Words) == sizeof...(Parameters)) {
+      return Kernel(team, taken...);
+    } else {
+      return unpack(team, next + 1, taken..., *next);
+    }
   }
-  return kDone;
+};
+
+Status replay(Team& team, const Call* calls, int64_t count) {
+  Status status = kDone;
+  team.hold([&] {
+    for (const Call* call = calls; call != calls + count && !status; ++call)
+      status = call->kernel(team, call->arguments);
+  });
+  return status;
 }
 
 }  // namespace

@@ -76,19 +76,18 @@ class TokenHeads {
   float *const cos_, *const sin_, *const head_;
 };
 
-Status rotary(const RotaryPlan* plan, const void* projected, const void* cos, const void* sin,
-              const void* query_norm, const void* key_norm, void* queries, void* keys, void* values,
-              int32_t threads) {
+Status rotary(Team& team, const RotaryPlan* plan, const void* projected, const void* cos,
+              const void* sin, const void* query_norm, const void* key_norm, void* queries,
+              void* keys, void* values) {
   const RotaryPlan& p = *plan;
   const RotaryInputs inputs = {projected, cos, sin, query_norm, key_norm};
   const int64_t rows = p.batch * p.tokens, size = p.head_size;
-  threads = threads_for((rows - 1) * p.width, kElementsWorthWaking, threads);
+  const int threads = team.threads_for((rows - 1) * p.width, kElementsWorthWaking);
   const Arrays<float> floats(TokenHeads::kRows * threads, padded_row(size));
   if (!floats) return kOutOfMemory;
 
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t row = 0; row < rows; ++row) {
-    const TokenHeads heads(p, inputs, row, floats, TokenHeads::kRows * thread_number());
+  team.share(threads, rows, [&](int64_t row, int thread) {
+    const TokenHeads heads(p, inputs, row, floats, TokenHeads::kRows * thread);
     for (int64_t head = 0; head < p.query_heads; ++head)
       heads.query(head, element(queries, p.type, (row * p.query_heads + head) * size));
     for (int64_t head = 0; head < p.key_heads; ++head) {
@@ -96,7 +95,7 @@ Status rotary(const RotaryPlan* plan, const void* projected, const void* cos, co
       heads.key(head, element(keys, p.type, at));
       heads.value(head, element(values, p.type, at));
     }
-  }
+  });
   return kDone;
 }
 

@@ -13,9 +13,9 @@ INLINE F32 activate(Activation activation, F32 x) {
   return x;
 }
 
-Status silu_mul_quantize(const Quantizer* q, int64_t rows, int64_t row_stride, Type type,
-                         Activation activation, const void* gate, const void* up, uint8_t* codes,
-                         float* scale, float amax_limit, int32_t threads) {
+Status silu_mul_quantize(Team& team, const Quantizer* q, int64_t rows, int64_t row_stride,
+                         Type type, Activation activation, const void* gate, const void* up,
+                         uint8_t* codes, float* scale, float amax_limit) {
   const int64_t columns = q->columns;
   const auto produce = [=](int64_t row, float* values) {
     for (int64_t i = 0; i < columns; i += kLanes) {
@@ -25,7 +25,7 @@ Status silu_mul_quantize(const Quantizer* q, int64_t rows, int64_t row_stride, T
             activate(activation, g) * load_floats(element(up, type, at), type, columns - i));
     }
   };
-  return quantize_rows(*q, rows, codes, scale, nullptr, amax_limit, threads, produce);
+  return quantize_rows(team, *q, rows, codes, scale, nullptr, amax_limit, produce);
 }
 
 }  // namespace
