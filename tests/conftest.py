@@ -13,7 +13,16 @@ import riffle8 as r8
 from riffle8.backends.cpu import core
 from riffle8.cli import main
 from riffle8.runtime import capture, cpu_graph
-from tests.support import CDNA, DEVICES, TARGETS, Target, core_builds, installed_cores, use_core
+from tests.support import (
+    CDNA,
+    DEVICES,
+    TARGETS,
+    Target,
+    arm_core,
+    core_builds,
+    installed_cores,
+    use_core,
+)
 from tests.support.amd_emulator import emulate
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -30,6 +39,11 @@ def pytest_addoption(parser):
         "--emulate-gpu",
         choices=CDNA,
         help="run only the tests that take a `target`, on this GPU's backends, emulated",
+    )
+    parser.addoption(
+        "--emulate-arm",
+        action="store_true",
+        help="run only the tests that take a `target` or `native`, on Arm's sets under qemu",
     )
     parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
 
@@ -62,6 +76,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if config.getoption("--emulate-gpu"):
             return "target" in item.fixturenames
+        if config.getoption("--emulate-arm"):
+            return {"target", "native", "cores"} & set(item.fixturenames)
         return config.getoption("--matrix") or not item.get_closest_marker("matrix")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
@@ -94,6 +110,8 @@ def pytest_generate_tests(metafunc):
     targets = list(TARGETS)
     if metafunc.config.getoption("--emulate-isas"):
         targets += [Target("cpu", "cpu", each.name) for each in core_builds.emulated_sets()]
+    if metafunc.config.getoption("--emulate-arm"):
+        targets = [Target("cpu", "cpu", isa) for isa in arm_core.PROCESSORS]
     if "native" in metafunc.fixturenames:
         metafunc.parametrize("native", [each.isa for each in targets if each.isa], indirect=True)
     if arch := metafunc.config.getoption("--emulate-gpu"):
@@ -106,12 +124,16 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def cores(request, tmp_path_factory):
     """The native core for each instruction set that the tests run on, by name."""
+    if request.config.getoption("--emulate-arm"):
+        with arm_core.emulated_cores(tmp_path_factory.mktemp("arm")) as found:
+            yield found
+        return
     found = installed_cores()
     if request.config.getoption("--emulate-isas"):
         folder = tmp_path_factory.mktemp("emulated")
         core_builds.build(folder, core_builds.emulated_sets())
         found |= {each.isa: each for each in core_builds.load(folder)}
-    return found
+    yield found
 
 
 @pytest.fixture

@@ -244,6 +244,26 @@ class SiluQuantizeProblem(_QuantizeVariant):
 
 
 @dataclass(frozen=True)
+class LayerNormQuantizeProblem(_QuantizeVariant):
+    """Adding a residual, normalizing each row to zero mean and unit variance, and quantizing."""
+
+    carries_normalized: bool  # to the next residual, as a post-norm layer does; else the sum
+
+    def __str__(self) -> str:
+        return f"add, layer-normalize and {self.quantize}"
+
+
+@dataclass(frozen=True)
+class GeluQuantizeProblem(_QuantizeVariant):
+    """Quantizing `activation(x)`."""
+
+    activation: str  # one of `SiluQuantizeProblem`'s, or "quick_gelu"
+
+    def __str__(self) -> str:
+        return f"{self.activation} and {self.quantize}"
+
+
+@dataclass(frozen=True)
 class DequantizeProblem:
     """Codes in logical order, and their scales, to floats."""
 
@@ -335,6 +355,25 @@ class AttendProblem:
 
     def __str__(self) -> str:
         return f"{self.rotary}, and attend{' to INT8 keys and values' * self.quantized}"
+
+
+@dataclass(frozen=True)
+class PromptProblem:
+    """Attention for many queries, to keys and values that are all at hand."""
+
+    hardware: Capabilities
+    query_shape: tuple[int, ...]  # [batch, query_heads, tokens, head_size]
+    key_shape: tuple[int, ...]  # [batch, key_heads, keys, head_size], and so are the values
+    strides: tuple[tuple[int, ...], ...]  # of queries, keys, values and mask, but for the last axis
+    dtype: torch.dtype
+    mask_dtype: torch.dtype | None  # bool if it hides keys, and a float type if it adds to logits
+    sinks_dtype: torch.dtype | None
+    scale: float
+    softcap: float | None
+    is_causal: bool  # query i sees the keys up to i
+
+    def __str__(self) -> str:
+        return f"attend with queries {list(self.query_shape)} to keys {list(self.key_shape)}"
 
 
 @dataclass(frozen=True)
@@ -433,12 +472,15 @@ Problem = (
     | ScaleProblem
     | NormQuantizeProblem
     | SiluQuantizeProblem
+    | LayerNormQuantizeProblem
+    | GeluQuantizeProblem
     | DequantizeProblem
     | LinearProblem
     | QuantizeLinearProblem
     | GroupedLinearProblem
     | RotaryProblem
     | AttendProblem
+    | PromptProblem
     | DeltaProblem
     | RouteProblem
     | SortProblem

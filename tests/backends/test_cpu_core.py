@@ -23,6 +23,8 @@ from riffle8.formats import FORMATS
 from riffle8.ops import add_rmsnorm_quantize as norm_ops
 from riffle8.ops import linear as linear_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
+from riffle8.ops.gelu_quantize import gelu_quantize
+from riffle8.ops.prompt_attention import prompt_attention
 from riffle8.ops.target import Target
 from riffle8.tensor import oriented
 from tests.support import (
@@ -43,6 +45,11 @@ from tests.support.decoding_ops import AttendCase, Attending
 ROOT = Path(__file__).parents[2]
 F32, CPU = torch.float32, torch.device("cpu")
 needs_core = pytest.mark.core
+EVERY_KERNEL = (
+    "add_layernorm_quantize add_rmsnorm_quantize attend combine gated_delta grouped_linear "
+    "linear_16bit linear_float linear_int8 prompt_attention quantize replay rotary route "
+    "scatter_quantize silu_mul_quantize sort_choices"
+)
 
 
 def run_python(*arguments, **variables):
@@ -119,17 +126,31 @@ def test_results_round_to_16_bits_as_torch_rounds_them(native, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1000, 576), (4, 33, 131), (15, 70, 45)])
-def test_a_few_rows_times_a_plain_16_bit_weight(native, dtype, m, n, k):
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1000, 576), (4, 33, 131), (5, 3, 1), (15, 70, 45), (200, 33, 261)]
+)
+def test_any_number_of_rows_times_a_plain_16_bit_weight(native, dtype, m, n, k):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), n))
     w = r8.preshuffle(weight)
-    is_native = native.isa != "portable" and (m <= 4 or native.isa != "avx512_bf16")
-    assert kernels(x, w, bias) == ["cpu.linear_16bit" if is_native else "reference.linear"]
+    is_torchs = m > 4 and (native.isa, dtype) == ("avx512_bf16", torch.bfloat16)
+    assert kernels(x, w, bias) == ["reference.linear" if is_torchs else "cpu.linear_16bit"]
     expected = x.double() @ weight.double().T + bias.double()
     torch.testing.assert_close(
         r8.linear(x, w, bias, out_dtype=F32), expected.float(), atol=1e-4, rtol=0
     )
-    assert kernels(x.repeat(17, 1), w) == ["reference.linear"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("block", ["row", (1, 32)], ids=str)
+@pytest.mark.parametrize("rule", [None, r8.InputRule()], ids=["weight-only", "quantized"])
+@pytest.mark.parametrize("m", [2, 20])
+def test_a_huge_row_does_not_overflow_before_the_weights_scale(target, dtype, block, rule, m):
+    if target.device != "cpu":
+        pytest.skip("a GPU applies the scales in another order")
+    w = r8.preshuffle(r8.quantize(torch.eye(64), dtype, block)).with_inputs(rule)
+    x = torch.tensor([1e-25, 1e37]).repeat(m // 2)[:, None].expand(m, 64)
+    bias = torch.full((64,), 1e-25)
+    torch.testing.assert_close(r8.linear(x, w, bias), x + bias, rtol=1e-6, atol=0)
 
 
 def test_the_fused_quantizers_run_natively(native):
@@ -145,6 +166,13 @@ def test_silu_is_precise_over_its_whole_range(native):
     q = r8.silu_mul_quantize(gate, torch.ones_like(gate), "int8")  # each value has its own scale
     expected = torch.nn.functional.silu(gate.double())
     torch.testing.assert_close(exact_values(q), expected, rtol=5e-7, atol=0)
+
+
+def test_gelu_is_precise_over_its_whole_range(native):
+    x = torch.cat((torch.linspace(-12, 12, 20001), torch.tensor([-1e30, 1e30, torch.nan])))
+    expected = (x.double() * torch.special.ndtr(x.double())).float()
+    y, _ = gelu_quantize(x, Target.floats(F32))
+    torch.testing.assert_close(y, expected, rtol=2e-7, atol=1e-7, equal_nan=True)
 
 
 @needs_core
@@ -202,6 +230,17 @@ def test_results_depend_neither_on_the_thread_count_nor_on_other_callers(scheme,
 
 
 @needs_core
+def test_attention_does_not_depend_on_the_thread_count(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    step, results = Attending(AttendCase(batch=1, key_heads=1, length=900), "cpu"), []
+    states = torch.randn(3, 1, 2, 300, 32)
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append((step.run(), prompt_attention(*states, None, None, 0.2, None, True)))
+    assert all(map(same_bits, *results))
+
+
+@needs_core
 def test_python_runs_during_a_product():
     x, w, ticks = torch.randn(1024, 2048), packed_weight(2048, 2048), []
     launch, out = linear_ops.plan(x, None, oriented(w), None, F32, False).multiply.launch, x.clone()
@@ -251,6 +290,7 @@ def test_the_environment_caps_the_instruction_set(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
 def test_features_are_detected_as_the_operating_system_reports_them():
     reported = set(Path("/proc/cpuinfo").read_text().replace("_", "").split())
+    reported |= {"dotprod"} if "asimddp" in reported else set()
     for feature in {name for each in build.INSTRUCTION_SETS for name in each.features}:
         assert core.active().library.riffle8_supports(feature.encode()) == (feature in reported)
 
@@ -297,10 +337,28 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
         LD_PRELOAD=f"{runtime} libstdc++.so.6",  # or the runtime cannot intercept torch's throws
         ASAN_OPTIONS="detect_leaks=0",
     )
-    for each, line in zip(instruction_sets, output.splitlines(), strict=True):
-        halves = "" if each.name == "portable" else " linear_16bit"
-        assert line == (
-            f"{each.name} add_rmsnorm_quantize attend combine gated_delta grouped_linear{halves} "
-            "linear_float linear_int8 quantize replay rotary route scatter_quantize "
-            "silu_mul_quantize sort_choices"
-        )
+    assert output.splitlines() == [f"{each.name} {EVERY_KERNEL}" for each in instruction_sets]
+
+
+@pytest.mark.matrix
+@needs_core
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the library's imports with nm")
+def test_a_clang_build_brings_no_openmp_of_its_own(tmp_path, monkeypatch):
+    if shutil.which("clang++") is None:
+        pytest.skip("needs clang++")
+    monkeypatch.setenv("CXX", "clang++")
+    instruction_sets = [each for each in build.INSTRUCTION_SETS if each.name in installed_cores()]
+    build.compile_library(tmp_path / build.LIBRARY, ["-Wall", "-Werror"])
+    imports = subprocess.check_output(["nm", "-Du", tmp_path / build.LIBRARY], text=True)
+    assert "malloc" in imports
+    assert not re.search("omp|kmp", imports, re.IGNORECASE)
+    output = run_python("-m", "tests.support.ragged_shapes", tmp_path)
+    assert output.splitlines() == [f"{each.name} {EVERY_KERNEL}" for each in instruction_sets]
+
+
+def test_each_arm_processor_is_found_to_have_its_own_features(cores, request):
+    if not request.config.getoption("--emulate-arm"):
+        pytest.skip("needs --emulate-arm")
+    for each in build.INSTRUCTION_SETS:
+        if each.name in cores:
+            assert cores[each.name].server.features == set(each.features)

@@ -9,7 +9,10 @@ import torch
 import riffle8 as r8
 from riffle8.compat.torch_internals import TorchDispatchMode
 from riffle8.ops import ranks
+from riffle8.ops.add_layernorm_quantize import LayerNorm, add_layernorm_quantize
 from riffle8.ops.experts import scatter_quantize, sort_choices
+from riffle8.ops.gelu_quantize import gelu_quantize
+from riffle8.ops.prompt_attention import prompt_attention
 from riffle8.ops.target import Target
 from tests.support import packed_weight, tiny_model
 
@@ -35,6 +38,9 @@ def call_every_operator(device, alone):
     r8.linear(x, packed_weight(16, 64, device, "int8"), x[0, :16])
     target = Target(torch.int8, "row", "computed", None, 64, None)
     scatter_quantize(x[:2], sort_choices(tokens, 2)[0], target)
+    add_layernorm_quantize(x, x, LayerNorm(x[0], None, 1e-5), target)
+    gelu_quantize(x, target)
+    prompt_attention(*x.expand(3, 1, 1, 5, 64), None, None, 0.1, None, True)
     alone.join(alone.sum(x), 64)
 
 

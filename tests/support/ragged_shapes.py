@@ -15,10 +15,14 @@ import riffle8 as r8
 from riffle8.backends.cpu.core import Core
 from riffle8.backends.cpu.recording import Recording, noting_calls
 from riffle8.ops import experts
+from riffle8.ops.add_layernorm_quantize import LayerNorm, add_layernorm_quantize
+from riffle8.ops.gelu_quantize import gelu_quantize
+from riffle8.ops.prompt_attention import prompt_attention
 from riffle8.ops.rotary import rotary
 from riffle8.ops.target import Target
 from tests.support import E4M3, E5M2, core_builds, relative_error, use_core
 from tests.support.decoding_ops import AttendCase, Attending, AttendingToCodes, DeltaStep, HeadCase
+from tests.support.prompt_cases import HIDINGS, PromptCase
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 SIZES = [(1, 1, 1), (1, 33, 67), (2, 7, 130), (3, 65, 19), (4, 31, 261), (7, 40, 70), (29, 45, 133)]
@@ -48,7 +52,7 @@ def calls():
         bound = max(torch.finfo(out_dtype).eps, 1e-5)
         yield lambda x=x, w=w, b=bias, to=out_dtype: [r8.linear(x, w, b, out_dtype=to)], bound
 
-    for (m, n, k), dtype in itertools.product(SIZES[:8], (torch.bfloat16, torch.float16)):
+    for (m, n, k), dtype in itertools.product(SIZES, (torch.bfloat16, torch.float16)):
         x, bias = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype)
         w = r8.preshuffle(torch.randn(n, k).to(dtype))
         yield lambda x=x, w=w, b=bias: [r8.linear(x, w, b, out_dtype=torch.float32)], 1e-5
@@ -63,6 +67,17 @@ def calls():
             return [total, *(each.dequantize() for each in quantized)]
 
         yield quantizers, 1e-3
+
+        def encoders(x=x, y=y, gain=gain, carries=block == "row"):
+            floats, norm = Target.floats(x.dtype), LayerNorm(gain, gain, 1e-3, carries, gain)
+            return [*add_layernorm_quantize(x, y, norm, floats)[::2], gelu_quantize(x, floats)[0]]
+
+        yield encoders, max(torch.finfo(dtype).eps, 1e-5)
+
+    for (size, _), dtype, hiding in itertools.product(_HEAD_SIZES, FLOATS, HIDINGS):
+        tokens, keys, group = random.choice(((1, 3, 1), (5, 33, 7), (45, 70, 3)))
+        case = PromptCase(2, 2, group, tokens, keys, size, dtype, hiding, 3.0, True).inputs()
+        yield lambda case=case: [prompt_attention(*case)], max(torch.finfo(dtype).eps, 1e-5)
 
     for (size, turned), dtype in zip(_HEAD_SIZES, FLOATS, strict=True):
         inputs = HeadCase(size=size, turning=turned, dtype=dtype, norms=True).inputs("cpu", 3)

@@ -65,6 +65,37 @@ class SiluQuantizeLaunch(Protocol):
     ) -> None: ...
 
 
+class LayerNormOperands(NamedTuple):
+    """Tensors are contiguous, 16-byte aligned and of one dtype."""
+
+    x: Tensor
+    x_gain: Tensor | None  # [K]
+    residual: Tensor | None  # like x
+    weight: Tensor  # [K]
+    bias: Tensor | None  # [K]
+    carried: Tensor | None  # like x; written with the sum or its normalized form
+
+
+class LayerNormQuantizeLaunch(Protocol):
+    def __call__(
+        self,
+        operands: LayerNormOperands,
+        codes: Tensor,  # written
+        scale: Tensor | None,  # as for quantizing; None if the result stays in floats
+        eps: float,
+        amax_limit: float | None,
+        /,
+    ) -> None: ...
+
+
+class GeluQuantizeLaunch(Protocol):
+    """As `SiluQuantizeLaunch`, with a contiguous x for the gate."""
+
+    def __call__(
+        self, x: Tensor, codes: Tensor, scale: Tensor | None, amax_limit: float | None, /
+    ) -> None: ...
+
+
 class DequantizeLaunch(Protocol):
     """Tensors are contiguous, and codes and out 16-byte aligned."""
 
@@ -110,6 +141,22 @@ class AttendLaunch(Protocol):
     def __call__(
         self, inputs: RotaryOperands, operands: AttendOperands, out: Tensor, /
     ) -> None: ...
+
+
+class PromptOperands(NamedTuple):
+    """In the problem's shapes and strides."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: Tensor | None  # [batch, query_heads, tokens, keys]
+    sinks: Tensor | None  # [query_heads]
+
+
+class PromptLaunch(Protocol):
+    """Writes out, `[batch, tokens, query_heads * head_size]`."""
+
+    def __call__(self, operands: PromptOperands, out: Tensor, /) -> None: ...
 
 
 class DeltaOperands(NamedTuple):

@@ -22,16 +22,19 @@ _FLAGS += " -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti"
 class InstructionSet(NamedTuple):
     name: str
     vector_bytes: int
-    features: tuple[str, ...] = ()  # the compiler's -m options, which the processor must have
+    features: tuple[str, ...] = ()  # by the compiler's names; the processor must have them all
 
     @property
     def flags(self) -> list[str]:
+        options = [f"-m{each}" for each in self.features]
+        if "dotprod" in self.features:
+            options = ["+".join(("-march=armv8.2-a", *self.features))]
         return [
             f"-DRIFFLE8_ISA={self.name}",
             f"-DRIFFLE8_VECTOR_BYTES={self.vector_bytes}",
             f"-DRIFFLE8_VNNI={int(any(each.endswith('vnni') for each in self.features))}",
             f"-DRIFFLE8_BF16={int('avx512bf16' in self.features)}",
-            *(f"-m{each}" for each in self.features),
+            *options,
         ]
 
 
@@ -39,6 +42,8 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
 INSTRUCTION_SETS = (  # slowest first
     InstructionSet("portable", 16),
+    InstructionSet("neon_dot", 16, ("dotprod",)),
+    InstructionSet("neon_i8mm", 16, ("dotprod", "i8mm")),
     InstructionSet("avx2", 32, _AVX2),
     InstructionSet("avx2_vnni", 32, (*_AVX2, "avxvnni")),
     InstructionSet("avx512_base", 64, _AVX512),

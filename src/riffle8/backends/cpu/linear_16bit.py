@@ -1,18 +1,23 @@
-"""A few rows times a plain 16-bit weight, in the native core."""
+"""Floats times a plain 16-bit weight, in the native core."""
 
 from ctypes import POINTER, c_int32, c_void_p
 
 import torch
 
-from riffle8.backends.cpu import core, plans
+from riffle8.backends.cpu import plans
 from riffle8.backends.cpu.core import Core
-from riffle8.backends.cpu.native import NativeKernel, address, out_of_memory
+from riffle8.backends.cpu.native import (
+    NativeKernel,
+    address,
+    out_of_memory,
+    torch_multiplies_faster,
+)
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
+from riffle8.blocks import round_up
+from riffle8.layouts import CPU
 from riffle8.problem import LinearProblem
 
-# Beyond these, arithmetic bounds the product, and torch's kernels have better instructions for it.
-_MOST_ROWS = {"portable": 0, "avx512_bf16": 4}
-_MOST_ROWS_ELSEWHERE = 16
+_MOST_ROWS_BESIDE_BF16 = 4  # beyond these, arithmetic bounds the product
 
 
 class Native16BitLinear(NativeKernel[LinearProblem, LinearLaunch]):
@@ -24,23 +29,14 @@ class Native16BitLinear(NativeKernel[LinearProblem, LinearLaunch]):
             return "takes 16-bit weights in the plain layout"
         if not problem.weight_only or problem.has_epilogue:
             return "takes floats, and writes floats and no amax"
-        most = _MOST_ROWS.get(str(core.active()), _MOST_ROWS_ELSEWHERE)
-        if problem.m > most:
-            return f"takes at most {most} rows under {core.active()}"
+        if problem.m > _MOST_ROWS_BESIDE_BF16 and torch_multiplies_faster(problem.w_dtype):
+            return f"leaves over {_MOST_ROWS_BESIDE_BF16} rows to torch's bfloat16 instructions"
         return None
 
     def prepare(self, problem: LinearProblem, core: Core, device: torch.device) -> LinearLaunch:
         run = core.function("linear_16bit", POINTER(plans.LinearPlan), *[c_void_p] * 4, c_int32)
         m, n, k, bias_dtype = problem.m, problem.n, problem.k, plans.bias_dtype(problem)
-        plan = plans.LinearPlan(
-            m,
-            n,
-            k,
-            x_type=plans.TYPES[problem.x_dtype],
-            w_type=plans.TYPES[problem.w_dtype],
-            bias_type=plans.TYPES[bias_dtype],
-            out_type=plans.TYPES[problem.out_dtype],
-        )
+        plan = plans.linear_plan(problem, round_up(k, CPU.tile_bytes), None)
 
         def launch(operands: LinearOperands) -> None:
             bias = None if operands.bias is None else operands.bias.to(bias_dtype)

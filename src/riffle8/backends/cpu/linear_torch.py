@@ -12,6 +12,7 @@ from riffle8.compat.torch_internals import has_vnni, int_mm
 from riffle8.problem import LinearProblem
 
 _SLAB_ELEMENTS = 1 << 20  # widened weights should still be in a cache when they are multiplied
+_HUGE_INPUT = 2.0**64
 _EXACT_K = 512  # 255 * 128 * 512 < 2**24, so float32 sums this many INT8 products exactly
 
 
@@ -67,7 +68,7 @@ def int_mm_is_fast_and_exact() -> bool:
 def _integer_linear(problem: LinearProblem, operands: LinearOperands) -> None:
     x, x_scale, _, w, w_scale, _, bias, out, _, _ = operands
     sums = int_mm(x.view(problem.m, problem.k), w.T)
-    _finish(problem, sums.float(), x_scale, w_scale, bias, out)
+    _finish(problem, sums.float(), None, x_scale, w_scale, bias, out)
 
 
 def _widening_linear(problem: LinearProblem, operands: LinearOperands) -> None:
@@ -80,7 +81,8 @@ def _widening_linear(problem: LinearProblem, operands: LinearOperands) -> None:
         if problem.x_k_blocks > 1:
             x *= spread(x_scale, (m, k), problem.x_block)
 
-    sums = x.new_empty((m, n))
+    growth = _growth(x.abs().amax(1, keepdim=True))
+    x, sums = x / growth, x.new_empty((m, n))
     step = max(_SLAB_ELEMENTS // k, 1)
     for start in range(0, n, step):
         slab = slice(start, min(start + step, n))
@@ -92,7 +94,12 @@ def _widening_linear(problem: LinearProblem, operands: LinearOperands) -> None:
             sums[:, slab] = sum(_float32_product(*piece).double() for piece in pieces)
         else:
             sums[:, slab] = _float32_product(x, weights)
-    _finish(problem, sums, x_scale, w_scale, bias, out)
+    _finish(problem, sums, growth, x_scale, w_scale, bias, out)
+
+
+def _growth(sizes: Tensor) -> Tensor:
+    """What to divide rows by until the weight's scale is applied, or a huge one could overflow."""
+    return torch.ones_like(sizes).masked_fill_(sizes > _HUGE_INPUT, _HUGE_INPUT)
 
 
 def _float32_product(x: Tensor, w: Tensor) -> Tensor:
@@ -102,6 +109,7 @@ def _float32_product(x: Tensor, w: Tensor) -> Tensor:
 def _finish(
     problem: LinearProblem,
     sums: Tensor,
+    growth: Tensor | None,
     x_scale: Tensor | None,
     w_scale: Tensor | None,
     bias: Tensor | None,
@@ -109,9 +117,13 @@ def _finish(
 ) -> None:
     """Apply the scales that are constant along K, and the bias."""
     if x_scale is not None and problem.x_block is not None and problem.x_k_blocks == 1:
-        sums *= spread(x_scale, (problem.m, problem.k), problem.x_block)
+        x_scale = spread(x_scale, (problem.m, problem.k), problem.x_block)
+        growth = _growth(x_scale)
+        sums *= x_scale / growth
     if w_scale is not None and problem.w_block is not None and problem.w_k_blocks == 1:
         sums *= spread(w_scale, (problem.n, problem.k), problem.w_block).T
+    if growth is not None:
+        sums *= growth
     if bias is not None:
         sums += bias
     out.view(sums.shape).copy_(sums)

@@ -28,6 +28,11 @@ class NativeKernel(Kernel[ProblemT, Core, LaunchT]):
         return active
 
 
+def torch_multiplies_faster(dtype: torch.dtype) -> bool:
+    """The core widens 16-bit operands to float32. torch has AMX and AVX-512 BF16 for them."""
+    return dtype is torch.bfloat16 and str(core.active()) == "avx512_bf16"
+
+
 def address(name: str, tensor: Tensor | None, dtype: torch.dtype, count: int) -> int:
     """Where `tensor` starts, once it is known to be the memory that the core will take it for."""
     if (

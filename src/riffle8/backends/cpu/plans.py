@@ -10,7 +10,7 @@ from riffle8.blocks import ceil_div
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.problem import LinearProblem, QuantizeProblem, RotaryProblem
 
-ACTIVATIONS = ("silu", "gelu_tanh", "gelu")
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "quick_gelu")
 OUT_OF_RANGE = 2  # a Status
 TYPES = {
     dtype: number
@@ -64,6 +64,14 @@ class NormPlan(ctypes.Structure):
     )
 
 
+class LayerNormPlan(ctypes.Structure):
+    _fields_ = (
+        ("quantizer", Quantizer),
+        ("rows", c_int64),
+        *_fields(c_int32, "type carries_normalized"),
+    )
+
+
 _HEAD_SIZES = "query_heads key_heads head_size query_stride key_start value_start width"
 _HEAD_NUMBERS, _HEAD_FLAGS = "norm_eps norm_weight_offset", "pairs_neighbours normalizes_values"
 
@@ -83,6 +91,15 @@ class AttendPlan(ctypes.Structure):
         *_fields(c_float, "scale softcap"),
         *_fields(c_int32, "sinks_type quantized"),
         ("key_quantizer", Quantizer),
+    )
+
+
+class PromptPlan(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "batch query_heads key_heads tokens keys head_size"),
+        *_fields(c_int64 * 3, "query_strides key_strides value_strides mask_strides"),
+        *_fields(c_float, "scale softcap"),
+        *_fields(c_int32, "is_causal type bias_type sinks_type"),
     )
 
 
@@ -152,7 +169,7 @@ def linear_plan(problem: LinearProblem, segment: int, inputs: QuantizeProblem | 
         TYPES[problem.out_dtype],
         None if inputs is None else ctypes.pointer(quantizer(inputs)),
         _values(problem.x_dtype) if x_is_fp8 else None,
-        _bfloat16_bytes(problem.w_dtype),
+        _bfloat16_bytes(problem.w_dtype) if problem.w_dtype in FORMATS else None,
     )
 
 

@@ -3,11 +3,13 @@
 Checking a small kernel's arguments in Python takes longer than the kernel does.
 """
 
+import bisect
 import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from ctypes import c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 import torch
 
@@ -36,6 +38,38 @@ def addresses(calls: Sequence[Call]) -> set[int]:
         for kind, value in zip(call.types, call.arguments, strict=True)
         if kind is c_void_p and value is not None
     }
+
+
+def reuse_memory(calls: Sequence[Call], scratch: dict[int, int]) -> tuple[list[Call], set[int]]:
+    """The calls, with each buffer moved into one of its size whose last reader has run.
+
+    So a replay's activations stay in the cache. `scratch` has the start and size of each buffer
+    that may move. The starts of those that are no longer used come back too.
+    """
+    starts = sorted(scratch)
+
+    def buffer_of(kind: type, value: Any) -> int | None:
+        index = bisect.bisect(starts, value) - 1 if kind is c_void_p and value else -1
+        is_within = index >= 0 and value - starts[index] < scratch[starts[index]]
+        return starts[index] if is_within else None
+
+    uses = [list(map(buffer_of, call.types, call.arguments)) for call in calls]
+    last_use = {start: number for number, used in enumerate(uses) for start in used}
+    places: dict[int, int] = {}
+    free: dict[int, list[int]] = {size: [] for size in scratch.values()}
+    moved = []
+    for number, (call, used) in enumerate(zip(calls, uses, strict=True)):
+        own = dict.fromkeys(filter(None, used))
+        for start in own:
+            if start not in places:
+                places[start] = (free[scratch[start]] or [start]).pop()
+        pairs = zip(call.arguments, used, strict=True)
+        arguments = (value + places[start] - start if start else value for value, start in pairs)
+        moved.append(call._replace(arguments=tuple(arguments)))
+        for start in own:
+            if last_use[start] == number:
+                free[scratch[start]].append(places[start])
+    return moved, places.keys() - places.values()
 
 
 class Recording:

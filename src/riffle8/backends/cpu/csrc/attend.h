@@ -1,15 +1,13 @@
 // One token's attention over a paged cache, to which it first adds its own key and value.
+//
+// An owner is one key head of one sequence. Its tokens are taken in runs at fixed places, which are
+// merged in order. So any number of threads can share even one owner, and give the same result.
 #pragma once
 
-#include "exponential.h"
-#include "quantize.h"
+#include "attend_run.h"
 #include "rotary.h"
 
 namespace {
-
-constexpr float kHidden = -1e30f;   // finite, so that the difference of two is no NaN
-constexpr int64_t kRunTokens = 32;  // widened at a time, which keeps them in the first cache
-constexpr int64_t kAttendWorthWaking = 1 << 15;  // products of a query's and a key's elements
 
 // As in pages.py.
 struct PageEntry {
@@ -19,204 +17,204 @@ struct PageEntry {
   const char* key_mean;
 };
 
-// Like `widen_row`, for INT8 codes.
-INLINE void decode_row(const char* codes, float scale, int64_t size, float* to) {
-  int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes)
-    store(to + i, to_float(sign_extend(load<Bytes>(codes + i))) * scale);
-  if (i == size) return;
-  Bytes last = {};
-  memcpy(&last, codes + i, size - i);
-  store(to + i, to_float(sign_extend(last)) * scale);
-}
-
-// Adds the new token's key and value to row `row` of an 8-bit slab. `mean` is widened already, and
-// the other two rows are for work.
-NOINLINE void store_codes(const AttendPlan& plan, const TokenHeads& heads, int64_t key_head,
-                          const PageEntry& entry, int64_t row, const float* mean, float* rounded,
-                          float* wide) {
-  const int64_t size = plan.rotary.head_size;
-  Quantizer quantizer = plan.key_quantizer;
-  const auto encode = [&](char* codes, float* scales) {
-    quantize_row(quantizer, wide, reinterpret_cast<uint8_t*>(codes) + row * size, scales + row,
-                 nullptr, kNoLimit);
-  };
-  heads.key(key_head, rounded);
-  widen_row(rounded, plan.rotary.type, size, wide);
-  for (int64_t i = 0; i < size; ++i) wide[i] -= mean[i];
-  encode(entry.keys, entry.key_scales);
-  heads.value(key_head, rounded);
-  widen_row(rounded, plan.rotary.type, size, wide);
-  quantizer.rotated_columns = 0;
-  encode(entry.values, entry.value_scales);
-}
-
-// The products of `query` with kLanes rows, one in each lane.
-template <int Rows = kLanes>
-INLINE F32 dots(const float* query, const float* rows, int64_t stride, int64_t size) {
-  if constexpr (Rows > 4) {
-    return add_pairs(dots<Rows / 2>(query, rows, stride, size),
-                     dots<Rows / 2>(query, rows + Rows / 2 * stride, stride, size));
-  } else {
-    F32 sums[4] = {};
-    for (int64_t i = 0; i < size; i += kLanes) {
-      const F32 q = load<F32>(query + i);
-      UNROLL for (int r = 0; r < 4; ++r) sums[r] =
-          multiply_add(q, load<F32>(rows + r * stride + i), sums[r]);
-    }
-    return add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
-  }
-}
-
-INLINE float sum_lanes(F32 lanes) {
-  for (int count = kLanes; count > 1; count /= 2) lanes = add_pairs(lanes, lanes);
-  return lanes[0];
-}
-
-// One query's running softmax. Its numerator is a row elsewhere.
-struct Softmax {
-  float top, total;
-  float offset;  // the query times the mean that 8-bit keys lack
-
-  // Turns the logits of a run into weights, and gives the factor by which earlier ones shrink.
-  INLINE float absorb(float* logits) {
-    float higher = top;
-    for (int64_t t = 0; t < kRunTokens; ++t) higher = max(higher, logits[t]);
-    F32 sums = {};
-    for (int64_t t = 0; t < kRunTokens; t += kLanes) {
-      const F32 logit = load<F32>(logits + t);
-      const F32 weight = logit == logit ? exponential(logit - higher) : logit;
-      store(logits + t, logit == kHidden ? 0.0f : weight);
-      sums += load<F32>(logits + t);
-    }
-    const float fade = higher == top ? 1.0f : __builtin_expf(top - higher);
-    top = higher, total = total * fade + sum_lanes(sums);
-    return fade;
-  }
+struct AttendOperands {
+  RotaryInputs inputs;
+  const float* query_scale;  // this, sinks, starts and mask may be null
+  const void* sinks;
+  const PageEntry* table;
+  const int64_t* starts;
+  const uint8_t* mask;
+  void* out;
+  int64_t position, in_window, mask_length;
 };
 
-// y = y * fade + weights @ rows.
-INLINE void add_weighted(float* y, float fade, const float* weights, const float* rows,
-                         int64_t stride, int64_t size) {
-  for (int64_t i = 0; i < size; i += kLanes) {
-    F32 sums[4] = {load<F32>(y + i) * fade};
-    for (int64_t t = 0; t < kRunTokens; t += 4) {
-      UNROLL for (int r = 0; r < 4; ++r) sums[r] =
-          multiply_add(splat<F32>(weights[t + r]), load<F32>(rows + (t + r) * stride + i), sums[r]);
-    }
-    store(y + i, (sums[0] + sums[1]) + (sums[2] + sums[3]));
-  }
-}
+class StepAttention : AttendOperands {
+  static constexpr int64_t kWorthWaking = 1 << 14;  // products of a query's and a key's elements
+  static constexpr int kOwnRows = TokenHeads::kRows + 3;
 
-// query_scale, sinks, starts and mask may be null.
+ public:
+  StepAttention(Team& team, const AttendPlan& plan, const AttendOperands& operands)
+      : AttendOperands(operands),
+        team_(team),
+        plan_(plan),
+        type_(plan.rotary.type),
+        size_(plan.rotary.head_size),
+        key_heads_(plan.rotary.key_heads),
+        group_(plan.rotary.query_heads / key_heads_),
+        owners_(plan.rotary.batch * key_heads_),
+        first_run_(in_window / kRunTokens),
+        runs_(position / kRunTokens + 1 - first_run_),
+        threads_(team.threads_for(owners_ * group_ * (position - in_window) * size_, kWorthWaking)),
+        own_rows_(kOwnRows * threads_, padded_row(size_)),
+        queries_(owners_ * group_, size_),
+        offsets_(owners_, group_),
+        sums_(owners_ * runs_ * group_, size_),
+        softmaxes_(owners_ * runs_, group_) {}
+
+  Status run() const {
+    if (!own_rows_ || !queries_ || !offsets_ || !sums_ || !softmaxes_) return kOutOfMemory;
+    const int threads = team_.threads_for(owners_ * group_ * size_, kElementsWorthWaking / 4);
+    team_.share(min(threads, threads_), owners_,
+                [&](int64_t owner, int thread) { add_token(owner, thread); });
+    team_.share(threads_, owners_ * runs_, [&](int64_t index, int) { attend_run(index); });
+    team_.share(min(threads, threads_), owners_, [&](int64_t owner, int) { merge_runs(owner); });
+    return kDone;
+  }
+
+ private:
+  char* result(int64_t owner, int64_t member) const {
+    return element(out, type_, (owner * group_ + member) * size_);
+  }
+
+  // Stores the new key and value, and makes the queries.
+  NOINLINE void add_token(int64_t owner, int thread) const {
+    const int64_t key_head = owner % key_heads_, own = kOwnRows * thread;
+    const TokenHeads heads(plan_.rotary, inputs, owner / key_heads_, own_rows_, own + 3);
+    const PageEntry& entry = table[position / plan_.page_tokens];
+    const int64_t row = owner * entry.tokens + position - entry.first;
+    float *mean = own_rows_[own], *rounded = own_rows_[own + 1], *wide = own_rows_[own + 2];
+    if (plan_.quantized) {
+      Quantizer quantizer = plan_.key_quantizer;
+      const auto encode = [&](char* codes, float* scales) {
+        quantize_row(quantizer, wide, reinterpret_cast<uint8_t*>(codes) + row * size_, scales + row,
+                     nullptr, kNoLimit);
+      };
+      widen_row(element(entry.key_mean, type_, owner * size_), type_, size_, mean);
+      heads.key(key_head, rounded);
+      widen_row(rounded, type_, size_, wide);
+      for (int64_t i = 0; i < size_; ++i) wide[i] -= mean[i];
+      encode(entry.keys, entry.key_scales);
+      heads.value(key_head, rounded);
+      widen_row(rounded, type_, size_, wide);
+      quantizer.rotated_columns = 0;
+      encode(entry.values, entry.value_scales);
+    } else {
+      heads.key(key_head, element(entry.keys, type_, row * size_));
+      heads.value(key_head, element(entry.values, type_, row * size_));
+    }
+
+    for (int64_t member = 0; member < group_; ++member) {
+      float *query = queries_[owner * group_ + member], &offset = offsets_[owner][member];
+      heads.query(key_head * group_ + member, rounded);  // rounded, as a prompt's queries are
+      widen_row(rounded, type_, size_, query);
+      offset = 0.0f;
+      if (!plan_.quantized) continue;
+      // 8-bit keys lack their mean. A plain softmax does not notice what all its logits share.
+      for (int64_t i = 0; (sinks || plan_.softcap) && i < size_; ++i) offset += query[i] * mean[i];
+      rotate_runs(query, plan_.key_quantizer.rotated_columns);
+    }
+  }
+
+  NOINLINE void attend_run(int64_t index) const {
+    const int64_t owner = index / runs_, sequence = owner / key_heads_;
+    const int64_t first = (first_run_ + index % runs_) * kRunTokens;
+    const int64_t oldest = starts ? min(max(in_window, starts[sequence]), position) : in_window;
+    const int64_t end = min<int64_t>(position + 1 - first, kRunTokens);
+    CachedRun cached;
+    int count = 0;
+    for (int64_t t = max<int64_t>(oldest - first, 0); t < end; ++t) {
+      cached.seen[count] = t;
+      count += !mask || mask[sequence * mask_length + first + t];
+    }
+    for (int64_t member = 0; member < group_; ++member)
+      softmaxes_[index][member] = {-kNoLimit, 0.0f};
+    if (!count) return;
+    cached.count = count;
+    memset(cached.seen + count, cached.seen[count - 1], kLanes);
+
+    const PageEntry& entry = table[first / plan_.page_tokens];
+    const int64_t row = owner * entry.tokens + first - entry.first;
+    const Type stored = plan_.quantized ? kInt8 : type_;
+    cached.keys = element(entry.keys, stored, row * size_);
+    cached.values = element(entry.values, stored, row * size_);
+    cached.key_scales = plan_.quantized ? entry.key_scales + row : nullptr;
+    cached.value_scales = plan_.quantized ? entry.value_scales + row : nullptr;
+    switch (stored) {
+      case kFloat32:
+        return attend_members<kFloat32>(cached, index);
+      case kBfloat16:
+        return attend_members<kBfloat16>(cached, index);
+      case kFloat16:
+        return attend_members<kFloat16>(cached, index);
+      default:
+        return attend_members<kInt8>(cached, index);
+    }
+  }
+
+  template <Type T>
+  INLINE void attend_members(const CachedRun& cached, int64_t index) const {
+    const int64_t owner = index / runs_, most = ceil_div(group_, ceil_div(group_, kMostMembers));
+    const float scale = plan_.scale * (query_scale ? query_scale[owner / key_heads_] : 1.0f);
+    for (int64_t member = 0; member < group_; member += most) {
+      const RunAttention<T> attention = {cached,
+                                         size_,
+                                         queries_.stride(),
+                                         scale,
+                                         plan_.softcap,
+                                         queries_[owner * group_ + member],
+                                         offsets_[owner] + member,
+                                         softmaxes_[index] + member,
+                                         sums_[index * group_ + member]};
+      with_count<kMostMembers>(min(most, group_ - member), attention);
+    }
+  }
+
+  NOINLINE void merge_runs(int64_t owner) const {
+    const RotaryPlan& p = plan_.rotary;
+    const auto weight_of = [](float logit) { return softmax_weight(splat<F32>(logit))[0]; };
+    for (int64_t member = 0; member < group_; ++member) {
+      const int64_t head = owner % key_heads_ * group_ + member, first = owner * runs_;
+      const float sink = sinks ? load_float(sinks, plan_.sinks_type, head) : -kNoLimit;
+      float top = sink, *y = queries_[owner * group_ + member];  // which has served
+      for (int64_t index = first; index < first + runs_; ++index)
+        top = max(softmaxes_[index][member].top, top);
+      float total = weight_of(sink - softmax_shift(top));
+      memset(y, 0, queries_.stride() * sizeof(float));
+      for (int64_t index = first; index < first + runs_; ++index) {
+        const Softmax& part = softmaxes_[index][member];
+        if (part.total == 0) continue;
+        const float weight = weight_of(part.top - softmax_shift(top)),
+                    *sums = sums_[index * group_ + member];
+        total += weight * part.total;
+        for (int64_t i = 0; i < size_; i += kLanes)
+          store(y + i, multiply_add(load<F32>(sums + i), splat<F32>(weight), load<F32>(y + i)));
+      }
+
+      const int64_t gate = owner / key_heads_ * p.width + head * p.query_stride + size_;
+      for (int64_t i = 0; i < size_; i += kLanes) {
+        F32 some = load<F32>(y + i) / (total ? total : 1.0f);  // a sequence may see nothing at all
+        if (p.query_stride > size_)
+          some = gated(some,
+                       load_floats(element(inputs.projected, type_, gate + i), type_, size_ - i));
+        store_floats(element(result(owner, member), type_, i), type_, some, size_ - i);
+      }
+    }
+  }
+
+  Team& team_;
+  const AttendPlan& plan_;
+  const Type type_;
+  const int64_t size_, key_heads_, group_, owners_, first_run_, runs_;
+  const int threads_;
+  const Arrays<float> own_rows_, queries_, offsets_, sums_;
+  const Arrays<Softmax> softmaxes_;
+};
+
 Status attend(Team& team, const AttendPlan* plan, const void* projected, const void* cos,
               const void* sin, const void* query_norm, const void* key_norm,
               const float* query_scale, const void* sinks, const PageEntry* table,
               const int64_t* position_at, const int64_t* starts, const uint8_t* mask, void* out,
               int64_t pages, int64_t mask_length) {
-  const RotaryPlan& p = plan->rotary;
-  const RotaryInputs inputs = {projected, cos, sin, query_norm, key_norm};
-  const Type type = p.type;
-  const int64_t position = *position_at, page = plan->page_tokens, size = p.head_size;
+  const int64_t position = *position_at, page = plan->page_tokens;
   if (position < 0 || position >= pages * page || (mask && position >= mask_length))
     return kOutOfRange;
   const int64_t in_window = max<int64_t>(position - plan->window + 1, 0);
   for (int64_t index = in_window / page; index <= position / page; ++index)
     if (!table[index].keys) return kOutOfRange;
-
-  const int64_t group = p.query_heads / p.key_heads, row_bytes = size * size_of(type);
-  const int64_t work = p.batch * p.query_heads * (position - in_window) * size;
-  const int threads = team.threads_for(work, kAttendWorthWaking);
-  const int64_t own_rows = TokenHeads::kRows + 2 * group + 2 * kRunTokens + 1;
-  const Arrays<float> floats(own_rows * threads, padded_row(size));
-  const Arrays<Softmax> softmaxes(threads, group);
-  if (!floats || !softmaxes) return kOutOfMemory;
-  const int64_t stride = floats.stride();
-
-  team.share(threads, p.batch * p.key_heads, [&](int64_t owner, int thread) {
-    const int64_t sequence = owner / p.key_heads, key_head = owner % p.key_heads;
-    const int64_t own = own_rows * thread;
-    const TokenHeads heads(p, inputs, sequence, floats, own);
-    float *queries = floats[own + TokenHeads::kRows], *sums = queries + group * stride;
-    float *keys = sums + group * stride, *values = keys + kRunTokens * stride;
-    float* mean = values + kRunTokens * stride;
-    Softmax* softmax = softmaxes[thread];
-    const auto row_of = [&](int64_t token) {
-      const PageEntry& entry = table[token / page];
-      return owner * entry.tokens + token - entry.first;
-    };
-    const auto result = [&](int64_t member) {
-      return element(out, type, (owner * group + member) * size);
-    };
-
-    const PageEntry& newest = table[position / page];
-    if (plan->quantized) {
-      widen_row(newest.key_mean + owner * row_bytes, type, size, mean);
-      store_codes(*plan, heads, key_head, newest, row_of(position), mean, keys, values);
-    } else {
-      heads.key(key_head, newest.keys + row_of(position) * row_bytes);
-      heads.value(key_head, newest.values + row_of(position) * row_bytes);
-    }
-    for (int64_t member = 0; member < group; ++member) {
-      const int64_t head = key_head * group + member;
-      heads.query(head, result(member));  // rounded, as a prompt's queries are
-      float *query = queries + member * stride, offset = 0;
-      widen_row(result(member), type, size, query);
-      if (plan->quantized) {
-        // A plain softmax does not notice what all its logits share.
-        for (int64_t i = 0; (sinks || plan->softcap) && i < size; ++i) offset += query[i] * mean[i];
-        rotate_runs(query, plan->key_quantizer.rotated_columns);
-      }
-      memset(sums + member * stride, 0, stride * sizeof(float));
-      softmax[member] = sinks ? Softmax{load_float(sinks, plan->sinks_type, head), 1, offset}
-                              : Softmax{kHidden, 0, offset};
-    }
-
-    const float scale = plan->scale * (query_scale ? query_scale[sequence] : 1.0f);
-    const int64_t oldest = starts ? min(max(in_window, starts[sequence]), position) : in_window;
-    for (int64_t first = oldest / kRunTokens * kRunTokens; first <= position; first += kRunTokens) {
-      const PageEntry& entry = table[first / page];
-      int32_t is_seen[kRunTokens];
-      for (int64_t t = 0, token = first, row = row_of(first); t < kRunTokens; ++t, ++token, ++row) {
-        is_seen[t] =
-            token >= oldest && token <= position && (!mask || mask[sequence * mask_length + token]);
-        if (is_seen[t] && plan->quantized) {
-          decode_row(entry.keys + row * size, entry.key_scales[row], size, keys + t * stride);
-          decode_row(entry.values + row * size, entry.value_scales[row], size, values + t * stride);
-        } else if (is_seen[t]) {
-          widen_row(entry.keys + row * row_bytes, type, size, keys + t * stride);
-          widen_row(entry.values + row * row_bytes, type, size, values + t * stride);
-        } else {
-          memset(keys + t * stride, 0, stride * sizeof(float));
-          memset(values + t * stride, 0, stride * sizeof(float));
-        }
-      }
-      for (int64_t member = 0; member < group; ++member) {
-        float weights[kRunTokens];
-        for (int64_t t = 0; t < kRunTokens; t += kLanes) {
-          F32 logit = dots(queries + member * stride, keys + t * stride, stride, size);
-          logit = (logit + softmax[member].offset) * scale;
-          if (const float cap = plan->softcap)
-            logit = gated(splat<F32>(2 * cap), logit * (2 / cap)) - cap;  // cap * tanh(logit / cap)
-          store(weights + t, load<I32>(is_seen + t) ? logit : kHidden);
-        }
-        const float fade = softmax[member].absorb(weights);
-        add_weighted(sums + member * stride, fade, weights, values, stride, size);
-      }
-    }
-
-    for (int64_t member = 0; member < group; ++member) {
-      const float total = softmax[member].total;  // a sequence may see nothing at all
-      const void* gate = heads.gate(key_head * group + member);
-      for (int64_t i = 0; i < size; i += kLanes) {
-        F32 y = load<F32>(sums + member * stride + i) / (total ? total : 1.0f);
-        if (p.query_stride > size)
-          y = gated(y, load_floats(element(gate, type, i), type, size - i));
-        store_floats(element(result(member), type, i), type, y, size - i);
-      }
-    }
-  });
-  return kDone;
+  const RotaryInputs inputs = {projected, cos, sin, query_norm, key_norm};
+  const AttendOperands operands = {inputs, query_scale, sinks,    table,     starts,
+                                   mask,   out,         position, in_window, mask_length};
+  return StepAttention(team, *plan, operands).run();
 }
 
 }  // namespace

@@ -2,7 +2,11 @@
 #pragma once
 
 #include "linear_float.h"
+#ifdef __ARM_FEATURE_DOTPROD
+#include "linear_int8_arm.h"
+#else
 #include "linear_int8.h"
+#endif
 
 namespace {
 

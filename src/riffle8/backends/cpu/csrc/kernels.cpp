@@ -1,4 +1,5 @@
 // Every kernel. This file is compiled once for each instruction set in ../build.py.
+#include "add_layernorm_quantize.h"
 #include "add_rmsnorm_quantize.h"
 #include "attend.h"
 #include "experts.h"
@@ -6,7 +7,7 @@
 #include "grouped_linear.h"
 #include "linear_16bit.h"
 #include "linear_float.h"
-#include "linear_int8.h"
+#include "prompt_attention.h"
 #include "quantize.h"
 #include "recording.h"
 #include "rotary.h"
@@ -21,6 +22,7 @@
   EXPORT(kernel, Entry<kernel>::direct); \
   EXPORT(recorded_##kernel, Entry<kernel>::recorded)
 
+EXPORT_KERNEL(add_layernorm_quantize);
 EXPORT_KERNEL(add_rmsnorm_quantize);
 EXPORT_KERNEL(attend);
 EXPORT_KERNEL(combine);
@@ -29,6 +31,7 @@ EXPORT_KERNEL(grouped_linear);
 EXPORT_KERNEL(linear_16bit);
 EXPORT_KERNEL(linear_float);
 EXPORT_KERNEL(linear_int8);
+EXPORT_KERNEL(prompt_attention);
 EXPORT_KERNEL(quantize);
 EXPORT_KERNEL(rotary);
 EXPORT_KERNEL(route);

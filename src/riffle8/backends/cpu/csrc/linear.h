@@ -15,31 +15,20 @@ constexpr int kStepBytes = kPanel * kStep;
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kPrefetchBytes = 2048;  // the hardware's own prefetcher stops at each page's end
 constexpr int64_t kProductsWorthWaking = 1 << 16;
+// Sums come before the weight's scale, so those of a huge row could overflow where its results do
+// not. Such a row is multiplied shrunk, and its results grow again.
+constexpr float kHugeInput = 0x1p64f, kGrowth = 0x1p64f;
 
 struct Operands {
   const void* x;                // [m, k]
   const float* x_scale;         // null if x is not codes
   const int32_t* x_zero_point;  // like x_scale, or null
   const uint8_t* w;
-  const float* w_scale;
+  const float* w_scale;   // null if w is not codes
   const int32_t* w_sums;  // [n], with a zero point
   const void* bias;       // [n], or null
   void* out;              // [m, n]
 };
-
-// Calls `function.run<R>()` with R = rows, for rows from 1 to Most.
-template <int Most, class Function>
-INLINE void with_rows(int rows, const Function& function) {
-  if constexpr (Most > 1) {
-    if (rows < Most) return with_rows<Most - 1>(rows, function);
-  }
-  function.template run<Most>();
-}
-
-// The address is a number, as it may lie beyond the weight.
-INLINE void prefetch_weights(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
-}
 
 // A panel's part of the weight and of everything that has a value for each output column.
 struct Panel {
@@ -53,7 +42,7 @@ struct Panel {
 class Product {
  public:
   bool allocated() const {
-    return x_scales_ && row_floats_ && row_codes_ && row_scales_ && w_scales_;
+    return x_scales_ && row_floats_ && row_codes_ && row_scales_ && w_scales_ && is_shrunk_;
   }
 
   // Packs each tile of x, then multiplies each block of tiles with each panel.
@@ -90,7 +79,8 @@ class Product {
         row_floats_(threads_, padded_row(plan.k)),
         row_codes_(threads_, steps_ * kStep),
         row_scales_(threads_, plan.x_blocks.per_row),
-        w_scales_(threads_, plan.w_blocks.per_row * kPanel) {}
+        w_scales_(threads_, plan.w_blocks.per_row * kPanel),
+        is_shrunk_(1, plan.m) {}
 
   int rows_in(int64_t tile) const { return min<int64_t>(tile_rows_, plan_.m - tile * tile_rows_); }
 
@@ -112,6 +102,9 @@ class Product {
       scales = operands_.x_scale + row / blocks.rows * blocks.per_row;
     }
     float* packed = x_scales_[tile] + row_in_tile;
+    float highest = 0.0f;
+    for (int64_t block = 0; block < blocks.per_row; ++block) highest = max(highest, scales[block]);
+    if (shrinks(row, highest)) factor /= kGrowth;
     const int rows = rows_in(tile);
     for (int64_t segment = 0, end = blocks.columns; segment < segments_; ++segment) {
       if (segment * plan_.segment >= end) ++scales, end += blocks.columns;
@@ -120,18 +113,40 @@ class Product {
     return codes;
   }
 
+  // Every row must be asked about once, with its largest element or scale.
+  bool shrinks(int64_t row, float highest) const {
+    if (highest > kHugeInput) __atomic_store_n(&has_shrunk_, true, __ATOMIC_RELAXED);
+    return is_shrunk_[0][row] = highest > kHugeInput;
+  }
+
   // The scales of a panel's columns in one segment, or null if they wait for the epilogue.
   const float* segment_scales(const Panel& panel, int64_t segment) const {
     if (!panel.block_scales) return nullptr;
     return panel.block_scales + segment * plan_.segment / plan_.w_blocks.columns * kPanel;
   }
 
+  // With a zero point, K is a single segment.
+  NOINLINE void zero_point_terms(const Panel& panel, int64_t tile, int column, int vectors,
+                                 U32* terms) const {
+    uint32_t w_sums[kPanel] = {};
+    memcpy(w_sums, operands_.w_sums + panel.first_column, panel.columns * sizeof(int32_t));
+    for (int r = 0; r < rows_in(tile); ++r) {
+      const uint32_t zero = operands_.x_zero_point[(tile * tile_rows_ + r) / plan_.x_blocks.rows];
+      for (int v = 0; v < vectors; ++v) *terms++ = load<U32>(w_sums + column + v * kLanes) * zero;
+    }
+  }
+
   NOINLINE void write_rows(const Panel& panel, int64_t first_row, int64_t rows,
                            const float* totals) const {
-    // The usual case is spelled out, so that it is compiled without a branch for each vector.
-    if (plan_.out_type == kBfloat16 && panel.columns == kPanel)
-      return write_rows_as(kBfloat16, kPanel, panel, first_row, rows, totals);
-    write_rows_as(plan_.out_type, panel.columns, panel, first_row, rows, totals);
+    // The usual cases are spelled out, so that they are compiled without a branch for each vector.
+    if (plan_.out_type == kBfloat16 && panel.columns == kPanel) {
+      write_rows_as(kBfloat16, kPanel, panel, first_row, rows, totals);
+    } else if (plan_.out_type == kFloat32 && panel.columns == kPanel) {
+      write_rows_as(kFloat32, kPanel, panel, first_row, rows, totals);
+    } else {
+      write_rows_as(plan_.out_type, panel.columns, panel, first_row, rows, totals);
+    }
+    if (has_shrunk_) rewrite_shrunk_rows(panel, first_row, rows, totals);
   }
 
   Team& team_;
@@ -161,6 +176,14 @@ class Product {
     }
   }
 
+  NOINLINE void rewrite_shrunk_rows(Panel panel, int64_t first_row, int64_t rows,
+                                    const float* totals) const {
+    for (float& scale : panel.scales) scale *= kGrowth;
+    for (int64_t row = first_row; row < first_row + rows; ++row, totals += kPanel) {
+      if (is_shrunk_[0][row]) write_rows_as(plan_.out_type, panel.columns, panel, row, 1, totals);
+    }
+  }
+
   void open_panel(int64_t index, int thread, Panel& panel) const {
     const int64_t first = index * kPanel, columns = min<int64_t>(kPanel, plan_.n - first);
     const Blocks& blocks = plan_.w_blocks;
@@ -172,6 +195,7 @@ class Product {
     if (operands_.bias)
       widen_row(element(operands_.bias, plan_.bias_type, first), plan_.bias_type, columns,
                 panel.bias);
+    if (!operands_.w_scale) return;
     if (blocks.rows == 1 && blocks.per_row == 1)
       return widen_row(operands_.w_scale + first, kFloat32, columns, panel.scales);
 
@@ -186,6 +210,8 @@ class Product {
 
   const Arrays<uint8_t> row_codes_;
   const Arrays<float> row_scales_, w_scales_;
+  const Arrays<bool> is_shrunk_;
+  mutable bool has_shrunk_ = false;
 };
 
 }  // namespace

@@ -1,12 +1,15 @@
-// A few rows of floats times a 16-bit weight in the plain layout, summed in float32.
+// Floats times a 16-bit weight in the plain layout, summed in float32.
 //
-// This is for a head that is tied to the embedding, and so cannot be reordered. Memory bounds it:
-// each thread reads one unbroken stream of weight rows, and asks for it well ahead.
+// Such a weight cannot be reordered, as a head may be tied to the embedding. Memory bounds a few
+// rows: each thread reads one unbroken stream of weight rows, and asks for it well ahead. More rows
+// go to the float product, which transposes a slab at a time.
 #pragma once
 
-#include "linear.h"
+#include "linear_float.h"
 
 namespace {
+
+constexpr int kMostDottedRows = 4;
 
 template <Type W>
 struct Dots {
@@ -28,8 +31,7 @@ struct Dots {
     int64_t i = 0;
     while (i + V * kLanes <= k) {
       UNROLL for (int v = 0; v < V; ++v, i += kLanes) {
-        if (v * sizeof(Words) % kCacheLine == 0)
-          prefetch_weights(reinterpret_cast<uintptr_t>(element(w, W, i)) + kPrefetchBytes);
+        if (v * sizeof(Words) % kCacheLine == 0) prefetch(element(w, W, i), kPrefetchBytes);
         add(v, i, load_floats(element(w, W, i), W));
       }
     }
@@ -38,8 +40,7 @@ struct Dots {
     UNROLL for (int r = 0; r < R; ++r) {
       F32 sum = sums[r][0];
       UNROLL for (int v = 1; v < V; ++v) sum += sums[r][v];
-      UNROLL for (int lanes = kLanes; lanes > 1; lanes /= 2) sum = add_pairs(sum, sum);
-      totals[r * kPanel] = sum[0];
+      totals[r * kPanel] = sum_lanes(sum);
     }
   }
 };
@@ -48,38 +49,44 @@ struct Dots {
 template <Type W>
 NOINLINE void multiply_rows(const LinearPlan& plan, const Arrays<float>& x, const void* w,
                             const void* bias, void* out, int64_t first) {
-  constexpr int kTileRows = 4;
   const int64_t columns = min<int64_t>(kPanel, plan.n - first);
-  for (int64_t row = 0; row < plan.m; row += kTileRows) {
-    const int rows = min<int64_t>(kTileRows, plan.m - row);
-    alignas(kCacheLine) float totals[kTileRows * kPanel] = {};
-    for (int64_t i = 0; i < columns; ++i) {
-      const void* weights = element(w, W, (first + i) * plan.k);
-      with_rows<kTileRows>(rows, Dots<W>{x[row], x.stride(), weights, plan.k, totals + i});
-    }
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const Type type = plan.bias_type;
-      const F32 added =
-          bias ? load_floats(element(bias, type, first + i), type, columns - i) : F32{};
-      for (int r = 0; r < rows; ++r)
-        store_floats(element(out, plan.out_type, (row + r) * plan.n + first + i), plan.out_type,
-                     load<F32>(totals + r * kPanel + i) + added, columns - i);
-    }
+  alignas(kCacheLine) float totals[kMostDottedRows * kPanel] = {};
+  for (int64_t i = 0; i < columns; ++i) {
+    const void* weights = element(w, W, (first + i) * plan.k);
+    with_count<kMostDottedRows>(plan.m, Dots<W>{x[0], x.stride(), weights, plan.k, totals + i});
+  }
+  for (int64_t i = 0; i < columns; i += kLanes) {
+    const Type type = plan.bias_type;
+    const F32 added = bias ? load_floats(element(bias, type, first + i), type, columns - i) : F32{};
+    for (int64_t row = 0; row < plan.m; ++row)
+      store_floats(element(out, plan.out_type, row * plan.n + first + i), plan.out_type,
+                   load<F32>(totals + row * kPanel + i) + added, columns - i);
   }
 }
 
-Status linear_16bit(Team& team, const LinearPlan* plan, const void* x, const void* w,
-                    const void* bias, void* out) {
-  const LinearPlan& p = *plan;
+template <Type W>
+Status multiply_halves(Team& team, const LinearPlan& p, const void* x, const uint8_t* w,
+                       const void* bias, void* out) {
+  if (p.m > kMostDottedRows) {
+    const Operands operands = {x, nullptr, nullptr, w, nullptr, nullptr, bias, out};
+    return Product::run(FloatProduct<Float32Pairs<W>>(team, p, operands));
+  }
   const Arrays<float> floats(p.m, padded_row(p.k));
   if (!floats) return kOutOfMemory;
   for (int64_t row = 0; row < p.m; ++row)
     widen_row(element(x, p.x_type, row * p.k), p.x_type, p.k, floats[row]);
-  const auto multiply = p.w_type == kBfloat16 ? multiply_rows<kBfloat16> : multiply_rows<kFloat16>;
   const int threads = team.threads_for(p.m * p.n * p.k, kProductsWorthWaking);
-  team.share(threads, ceil_div(p.n, kPanel),
-             [&](int64_t panel, int) { multiply(p, floats, w, bias, out, panel * kPanel); });
+  team.share(threads, ceil_div(p.n, kPanel), [&](int64_t panel, int) {
+    multiply_rows<W>(p, floats, w, bias, out, panel * kPanel);
+  });
   return kDone;
+}
+
+Status linear_16bit(Team& team, const LinearPlan* plan, const void* x, const uint8_t* w,
+                    const void* bias, void* out) {
+  const auto run =
+      plan->w_type == kBfloat16 ? multiply_halves<kBfloat16> : multiply_halves<kFloat16>;
+  return run(team, *plan, x, w, bias, out);
 }
 
 }  // namespace

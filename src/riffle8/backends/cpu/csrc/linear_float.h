@@ -1,4 +1,4 @@
-// FP8 times FP8, and floats times any 8-bit weight, summed in float32.
+// FP8 times FP8, and floats times any weight, summed in float32.
 //
 // K is taken in slabs. For a few rows, the weights go from memory to the multiplier through
 // registers. For more, a slab of the panel is widened once into the first cache, for every tile.
@@ -43,9 +43,12 @@ class FloatProduct : public Product {
         continue;
       }
       float* values = row_floats_[thread];
-      const int64_t first = (tile * tile_rows_ + row) * plan_.k;
-      widen_row(element(operands_.x, plan_.x_type, first), plan_.x_type, plan_.k, values);
-      pack_row(x, rows, [=](int64_t i) { return values[i]; });
+      const int64_t number = tile * tile_rows_ + row;
+      widen_row(element(operands_.x, plan_.x_type, number * plan_.k), plan_.x_type, plan_.k,
+                values);
+      const float amax = largest(values, plan_.k, [](F32 v) { return magnitude_bits(v); });
+      const float factor = !Pairs::kIsPlain && shrinks(number, amax) ? 1 / kGrowth : 1.0f;
+      pack_row(x, rows, [=](int64_t i) { return values[i] * factor; });
       for (int64_t segment = 0; segment < segments_; ++segment)
         x_scales_[tile][segment * rows + row] = Pairs::kFactor;
     }
@@ -63,15 +66,19 @@ class FloatProduct : public Product {
       slab.w_scales = segment_scales(panel, slab.segment);
       for (slab.first_step = first; slab.first_step < end; slab.first_step += slab.steps) {
         slab.steps = min<int64_t>(Pairs::kSlabSteps, end - slab.first_step);
-        slab.codes = panel.codes + slab.first_step * kStepBytes;
-        if (plan_.m <= kStreamedRows) {
-          with_rows<kStreamedRows>(rows, Tile<true>{*this, slab, 0, totals});
-          continue;
+        if constexpr (Pairs::kIsPlain) {
+          transpose_slab(panel, slab);
+        } else {
+          slab.codes = panel.codes + slab.first_step * kStepBytes;
+          if (plan_.m <= kStreamedRows) {
+            with_count<kStreamedRows>(rows, Tile<true>{*this, slab, 0, totals});
+            continue;
+          }
+          widen_slab(slab);
         }
-        widen_slab(slab);
         for (int64_t tile = first_tile; tile < end_tile; ++tile) {
           float* tile_totals = totals + (tile - first_tile) * tile_rows_ * kPanel;
-          with_rows<Pairs::kTileRows>(rows_in(tile), Tile<false>{*this, slab, tile, tile_totals});
+          with_count<Pairs::kTileRows>(rows_in(tile), Tile<false>{*this, slab, tile, tile_totals});
         }
       }
     }
@@ -95,12 +102,37 @@ class FloatProduct : public Product {
     U8 seen[kPanelVectors] = {};
     for (int64_t step = 0, steps = slab.steps; step < steps; ++step) {
       UNROLL for (int v = 0; v < kPanelVectors; ++v, codes += kVectorBytes) {
-        if (v * kVectorBytes % kCacheLine == 0)
-          prefetch_weights(reinterpret_cast<uintptr_t>(codes) + Pairs::kSlabSteps * kStepBytes);
+        if (v * kVectorBytes % kCacheLine == 0) prefetch(codes, Pairs::kSlabSteps * kStepBytes);
         pairs.widen(load<U8>(codes), slab.pairs[step][v], seen[v]);
       }
     }
     UNROLL for (int v = 0; v < kPanelVectors; ++v) slab.seen[v] = seen[v];
+  }
+
+  // From the plain layout, where a vector holds kSteps steps of one column.
+  NOINLINE void transpose_slab(const Panel& panel, Slab& slab) const {
+    constexpr int kSteps = kLanes / 2;
+    const Type type = plan_.w_type;
+    const int64_t k = plan_.k, next_panel = kPanel * k * size_of(type);
+    for (int first = 0; first < kPanel; first += kSteps) {
+      slab.seen[first / kLanes] = U8{};
+      for (int64_t step = 0; step < slab.steps; step += kSteps) {
+        const int64_t start = (slab.first_step + step) * kStep;
+        F32 square[kSteps];
+        UNROLL for (int i = 0; i < kSteps; ++i) {
+          const int64_t column = panel.first_column + min<int64_t>(first + i, panel.columns - 1);
+          const char* from = element(operands_.w, type, column * k + start);
+          prefetch<2>(from, next_panel);
+          square[i] = load_first<F32>(from, (k - start) * size_of(type));
+        }
+        transpose(square);
+        UNROLL for (int i = 0; i < kSteps; ++i) {
+          auto& pairs = slab.pairs[step + i][first / kLanes];
+          const int half = first / kSteps % 2;
+          Pairs::widen_halves((U32)square[i], pairs[0][half], pairs[1][half]);
+        }
+      }
+    }
   }
 
   template <bool Streams>
@@ -140,8 +172,7 @@ class FloatProduct : public Product {
       if constexpr (Streams) {
         UNROLL for (int v = 0; v < V; ++v) {
           const uint8_t* codes = slab.codes + step * kStepBytes + (first + v) * kVectorBytes;
-          if (v * kVectorBytes % kCacheLine == 0)
-            prefetch_weights(reinterpret_cast<uintptr_t>(codes) + kPrefetchBytes);
+          if (v * kVectorBytes % kCacheLine == 0) prefetch(codes, kPrefetchBytes);
           pairs.widen(load<U8>(codes), widened[v], seen[v]);
         }
       }

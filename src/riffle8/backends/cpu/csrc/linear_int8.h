@@ -1,4 +1,4 @@
-// INT8 times INT8, summed exactly.
+// INT8 times INT8, summed exactly. linear_int8_arm.h takes its place where Arm has dot products.
 //
 // x86 multiplies unsigned bytes by signed ones. Without VNNI it also adds each two neighbouring
 // products in 16 bits, and saturates there. Two ways around both give the same sums:
@@ -102,7 +102,7 @@ class IntegerProduct : public Product {
     for (int64_t tile = first_tile; tile < end_tile;
          ++tile, ahead.offset += ahead.stride * steps_) {
       alignas(kCacheLine) float totals[kTileRows * kPanel];
-      with_rows<kTileRows>(rows_in(tile), Tile{*this, panel, tile, ahead, totals});
+      with_count<kTileRows>(rows_in(tile), Tile{*this, panel, tile, ahead, totals});
       write_rows(panel, tile * tile_rows_, rows_in(tile), totals);
     }
   }
@@ -110,7 +110,7 @@ class IntegerProduct : public Product {
  private:
   // The codes of as many of the next `steps` steps as fit, and zeros after them.
   static INLINE U8 load_steps(const uint8_t* codes, int64_t steps) {
-    return (U8)load_floats(codes, kFloat32, steps);
+    return load_first<U8>(codes, steps * kStep);
   }
 
   static INLINE uint32_t first_sum(const uint8_t* codes, int64_t steps) {
@@ -224,7 +224,7 @@ class IntegerProduct : public Product {
       const uint8_t* const end_w = w + steps * kStepBytes;
 #pragma GCC unroll 2
       do {
-        UNROLL for (int i = 0; i < V * kVectorBytes; i += kCacheLine) prefetch_weights(wanted + i);
+        UNROLL for (int i = 0; i < V * kVectorBytes; i += kCacheLine) prefetch((void*)wanted, i);
         add_step(sums, x, w);
         x += R * kWords, w += kStepBytes, wanted += ahead.stride;
       } while (w != end_w);
@@ -250,17 +250,6 @@ class IntegerProduct : public Product {
           store(total, multiply_add(sum, x_scale, load<F32>(total)));
         }
       }
-    }
-  }
-
-  // With a zero point, K is a single segment.
-  NOINLINE void zero_point_terms(const Panel& panel, int64_t tile, int column, int vectors,
-                                 U32* terms) const {
-    uint32_t w_sums[kPanel] = {};
-    memcpy(w_sums, operands_.w_sums + panel.first_column, panel.columns * sizeof(int32_t));
-    for (int r = 0; r < rows_in(tile); ++r) {
-      const uint32_t zero = operands_.x_zero_point[(tile * tile_rows_ + r) / plan_.x_blocks.rows];
-      for (int v = 0; v < vectors; ++v) *terms++ = load<U32>(w_sums + column + v * kLanes) * zero;
     }
   }
 

@@ -7,7 +7,7 @@ enum Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kE4m3, kE5m2, kE4m3F
 
 enum Status : int32_t { kDone, kOutOfMemory, kOutOfRange };
 
-enum Activation : int32_t { kSilu, kGeluTanh, kGelu };
+enum Activation : int32_t { kSilu, kGeluTanh, kGelu, kQuickGelu };
 
 // How one row of floats becomes codes.
 struct Quantizer {
@@ -43,6 +43,13 @@ struct NormPlan {
   Type type, weight_type, smooth_type;
 };
 
+struct LayerNormPlan {
+  Quantizer quantizer;
+  int64_t rows;
+  Type type;
+  int32_t carries_normalized;
+};
+
 // As in problem.py's RotaryProblem and Heads.
 struct RotaryPlan {
   int64_t batch, tokens, rotary_size, angle_batch, angle_width;
@@ -59,6 +66,20 @@ struct AttendPlan {
   Type sinks_type;
   int32_t quantized;  // the pages hold INT8 codes
   Quantizer key_quantizer;
+};
+
+// In elements. The last axis is contiguous.
+struct Strides {
+  int64_t sequence, head, token;
+};
+
+// As in problem.py's PromptProblem.
+struct PromptPlan {
+  int64_t batch, query_heads, key_heads, tokens, keys, head_size;
+  Strides query_strides, key_strides, value_strides, mask_strides;
+  float scale, softcap;  // a softcap of 0 is none
+  int32_t is_causal;
+  Type type, bias_type, sinks_type;
 };
 
 // As in problem.py's DeltaProblem and DeltaHeads.

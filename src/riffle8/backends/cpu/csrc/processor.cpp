@@ -4,6 +4,10 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "openmp.h"
@@ -16,7 +20,7 @@ OpenMp riffle8_openmp;
 
 EXPORT void riffle8_use_openmp(const OpenMp* functions) { riffle8_openmp = *functions; }
 
-// Whether the processor has a feature, named as in the compiler's -m option, and the operating
+// Whether the processor has a feature, named as in the compiler's options, and the operating
 // system saves its registers.
 EXPORT int32_t riffle8_supports(const char* feature) {
 #ifdef __x86_64__
@@ -44,6 +48,18 @@ EXPORT int32_t riffle8_supports(const char* feature) {
     return (saved & each.saved_state) == each.saved_state && ask(each.leaf, each.subleaf) &&
            (words[each.word] >> each.bit & 1);
   }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int32_t value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+  };
+  if (strcmp(feature, "dotprod") == 0) return has("hw.optional.arm.FEAT_DotProd");
+  if (strcmp(feature, "i8mm") == 0) return has("hw.optional.arm.FEAT_I8MM");
+#elif defined(__aarch64__) && defined(__linux__)
+  // By number, as older headers lack HWCAP_ASIMDDP and HWCAP2_I8MM.
+  if (strcmp(feature, "dotprod") == 0) return getauxval(AT_HWCAP) >> 20 & 1;
+  if (strcmp(feature, "i8mm") == 0) return getauxval(AT_HWCAP2) >> 13 & 1;
 #endif
   (void)feature;
   return 0;

@@ -43,10 +43,6 @@ class TokenHeads {
     narrow_row(head_, p_.head_size, p_.type, to);
   }
 
-  const void* gate(int64_t head) const {
-    return element(row_, p_.type, head * p_.query_stride + p_.head_size);
-  }
-
  private:
   NOINLINE void turn(int64_t start, const void* norm, void* to) const {
     const Type type = p_.type;

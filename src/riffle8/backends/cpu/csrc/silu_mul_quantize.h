@@ -7,12 +7,12 @@ namespace {
 
 INLINE F32 activate(Activation activation, F32 x) {
   if (activation == kSilu) return gated(x, x);
-  if (activation == kGeluTanh) return gated(x, x * (x * x * 0.0713548163f + 1.5957691216f));
-  for (int lane = 0; lane < kLanes; ++lane)
-    x[lane] *= 0.5f * __builtin_erfcf(x[lane] * -0.7071067812f);
-  return x;
+  if (activation == kGelu) return gelu(x);
+  return gated(x, x * (activation == kGeluTanh ? x * x * 0.0713548163f + 1.5957691216f
+                                               : splat<F32>(1.702f)));
 }
 
+// Without `up`, it is the activation alone.
 Status silu_mul_quantize(Team& team, const Quantizer* q, int64_t rows, int64_t row_stride,
                          Type type, Activation activation, const void* gate, const void* up,
                          uint8_t* codes, float* scale, float amax_limit) {
@@ -20,9 +20,8 @@ Status silu_mul_quantize(Team& team, const Quantizer* q, int64_t rows, int64_t r
   const auto produce = [=](int64_t row, float* values) {
     for (int64_t i = 0; i < columns; i += kLanes) {
       const int64_t at = row * row_stride + i;
-      const F32 g = load_floats(element(gate, type, at), type, columns - i);
-      store(values + i,
-            activate(activation, g) * load_floats(element(up, type, at), type, columns - i));
+      const F32 y = activate(activation, load_floats(element(gate, type, at), type, columns - i));
+      store(values + i, up ? y * load_floats(element(up, type, at), type, columns - i) : y);
     }
   };
   return quantize_rows(team, *q, rows, codes, scale, nullptr, amax_limit, produce);

@@ -9,6 +9,8 @@
 
 #if RIFFLE8_VECTOR_BYTES > 16
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -54,6 +56,15 @@ INLINE T load(const void* from) {
   return value;
 }
 
+// As much of a T as `bytes` covers, and zeros after that.
+template <class T>
+INLINE T load_first(const void* from, int64_t bytes) {
+  if (__builtin_expect(bytes >= int64_t(sizeof(T)), 1)) return load<T>(from);
+  T value = {};
+  memcpy(&value, from, bytes);
+  return value;
+}
+
 template <class T>
 INLINE void store(void* to, T value) {
   memcpy(to, &value, sizeof value);
@@ -87,12 +98,15 @@ INLINE Words to_float16(F32 values) { return (Words)_mm512_cvtps_ph(values, 0); 
 INLINE int32_t largest_lane(I32 lanes) { return _mm512_reduce_max_epi32((__m512i)lanes); }
 INLINE uint32_t nonzero_lanes(U32 v) { return _mm512_test_epi32_mask((__m512i)v, (__m512i)v); }
 
-// The sums of neighbouring lanes: a's, then b's.
-INLINE F32 add_pairs(F32 a, F32 b) {
-  const I32 even = lane_numbers() * 2;
-  return _mm512_permutex2var_ps(a, (__m512i)even, b) +
-         _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+// Every other run of Width lanes, from run First on: a's, then b's.
+template <int Width, int First>
+INLINE F32 unzip(F32 a, F32 b) {
+  const I32 lanes = lane_numbers();
+  return _mm512_permutex2var_ps(a, (__m512i)(lanes + (lanes & -Width) + First * Width), b);
 }
+
+// The sums of neighbouring lanes: a's, then b's.
+INLINE F32 add_pairs(F32 a, F32 b) { return unzip<1, 0>(a, b) + unzip<1, 1>(a, b); }
 
 #elif RIFFLE8_VECTOR_BYTES == 32
 
@@ -122,8 +136,49 @@ INLINE int32_t largest_lane(I32 lanes) {
   return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_shuffle_epi32(most, 0xB1)));
 }
 
+template <int Width, int First>
+INLINE F32 unzip(F32 a, F32 b) {
+  constexpr int kPicks = Width == 1 ? (First ? 0xDD : 0x88) : (First ? 0xEE : 0x44);
+  return (F32)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, kPicks), 0xD8);
+}
+
 INLINE F32 add_pairs(F32 a, F32 b) {
   return (F32)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+}
+
+#else
+
+template <int Width, int First>
+INLINE F32 unzip(F32 a, F32 b) {
+  constexpr int i = First * Width, j = Width == 1 ? i + 2 : i + 1;
+  return F32{a[i], a[j], b[i], b[j]};
+}
+
+INLINE uint32_t nonzero_lanes(U32 v) {
+  const I32 bits = (v != 0) & I32{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+#ifdef __aarch64__
+
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+INLINE U32 zero_extend(Words words) { return vmovl_u16(words); }
+INLINE I32 sign_extend(Words words) { return vmovl_s16((int16x4_t)words); }
+INLINE Words low_words(U32 lanes) { return vmovn_u32(lanes); }
+INLINE Words first_half(U16 words) { return vget_low_u16(words); }
+INLINE Words second_half(U16 words) { return vget_high_u16(words); }
+INLINE F32 from_float16(Words halves) { return vcvt_f32_f16((float16x4_t)halves); }
+INLINE Words to_float16(F32 values) { return (Words)vcvt_f16_f32(values); }
+INLINE int32_t largest_lane(I32 lanes) { return vmaxvq_s32(lanes); }
+INLINE F32 add_pairs(F32 a, F32 b) { return vpaddq_f32(a, b); }
+
+INLINE I32 sign_extend(Bytes bytes) {
+  return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(&bytes)))));
+}
+
+INLINE Bytes low_bytes(U32 lanes) {
+  const uint8x8_t bytes = vmovn_u16(vcombine_u16(low_words(lanes), low_words(lanes)));
+  return load<Bytes>(&bytes);
 }
 
 #else
@@ -139,13 +194,7 @@ INLINE Bytes low_bytes(U32 lanes) { return __builtin_convertvector(lanes, Bytes)
 INLINE Words first_half(U16 words) { return Words{words[0], words[1], words[2], words[3]}; }
 INLINE Words second_half(U16 words) { return Words{words[4], words[5], words[6], words[7]}; }
 INLINE int32_t largest_lane(I32 v) { return max(max(v[0], v[1]), max(v[2], v[3])); }
-INLINE uint32_t nonzero_lanes(U32 v) {
-  const I32 bits = (v != 0) & I32{1, 2, 4, 8};
-  return bits[0] | bits[1] | bits[2] | bits[3];
-}
-INLINE F32 add_pairs(F32 a, F32 b) {
-  return F32{a[0], a[2], b[0], b[2]} + F32{a[1], a[3], b[1], b[3]};
-}
+INLINE F32 add_pairs(F32 a, F32 b) { return unzip<1, 0>(a, b) + unzip<1, 1>(a, b); }
 
 INLINE F32 from_float16(Words halves) {
   const U32 bits = zero_extend(halves);
@@ -163,5 +212,39 @@ INLINE Words to_float16(F32 values) {
 }
 
 #endif
+#endif
+
+INLINE float sum_lanes(F32 lanes) {
+  UNROLL for (int count = kLanes; count > 1; count /= 2) lanes = add_pairs(lanes, lanes);
+  return lanes[0];
+}
+
+// Of a square whose elements are each kLanes / Size lanes wide.
+template <int Size>
+INLINE void transpose(F32 (&rows)[Size]) {
+  UNROLL for (int round = 1; round < Size; round *= 2) {
+    F32 next[Size];
+    UNROLL for (int i = 0; i < Size / 2; ++i) {
+      next[i] = unzip<kLanes / Size, 0>(rows[2 * i], rows[2 * i + 1]);
+      next[i + Size / 2] = unzip<kLanes / Size, 1>(rows[2 * i], rows[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < Size; ++i) rows[i] = next[i];
+  }
+}
+
+// Calls `function.run<N>()` with N = count, for a count from 1 to Most.
+template <int Most, class Function>
+INLINE void with_count(int count, const Function& function) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, function);
+  }
+  function.template run<Most>();
+}
+
+// The address is made as a number, since it may lie beyond the array.
+template <int Locality = 3>
+INLINE void prefetch(const void* from, int64_t bytes_on) {
+  __builtin_prefetch((const void*)(reinterpret_cast<uintptr_t>(from) + bytes_on), 0, Locality);
+}
 
 }  // namespace

@@ -14,6 +14,7 @@ template <Type W>
 class Float32Pairs {
  public:
   using Element = float;
+  static constexpr bool kIsPlain = W < kInt8;  // 16-bit weights, which come in the plain layout
   static constexpr int kRegisters = 2;
   static constexpr int kTileRows = 6;
   static constexpr int kStripVectors = kVectorBytes == 64 ? 2 : 1;
@@ -33,6 +34,11 @@ class Float32Pairs {
     if (W == kE4m3) seen = max(seen, codes | 0x80);
     widen_high_bytes((U16)codes << 8, pairs[0]);
     widen_high_bytes((U16)codes, pairs[1]);
+  }
+
+  static INLINE void widen_halves(U32 halves, F32& even, F32& odd) {
+    even = W == kBfloat16 ? (F32)(halves << 16) : from_float16(low_words(halves));
+    odd = W == kBfloat16 ? (F32)(halves & 0xFFFF0000) : from_float16(low_words(halves >> 16));
   }
 
   static INLINE F32 nan_where_seen(U8 seen, F32 sums) {
@@ -60,6 +66,7 @@ template <Type W>
 class Bfloat16Pairs {
  public:
   using Element = uint16_t;
+  static constexpr bool kIsPlain = false;
   static constexpr int kRegisters = 1;
   static constexpr int kTileRows = 12;
   static constexpr int kStripVectors = 2;
