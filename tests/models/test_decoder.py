@@ -459,7 +459,7 @@ def test_explain_says_what_was_fused_and_why_the_rest_was_not():
     assert "model.layers.2\n  attention: q, k and v are called, because k_proj has a hook" in text
     assert "not captured, because model.layers.2.self_attn.k_proj has a hook" in text
     assert "not fused, because fusion was not asked for" in r8.explain(plain)
-    assert "no family of decoders describes this model" in r8.explain(pair("cohere")[0])
+    assert "no family describes this model" in r8.explain(pair("cohere")[0])
 
 
 def test_the_methods_keep_their_signatures_and_can_be_taken_off():

@@ -1,4 +1,4 @@
-"""Grouped-query attention. One token attends in riffle8's kernel, and a prompt in torch's."""
+"""Grouped-query attention. One token attends in riffle8's kernel, and so does a prompt on a CPU."""
 
 import dataclasses
 import functools
@@ -13,12 +13,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from riffle8.backends.reference.rotary import output_gates
 from riffle8.compat.transformers_internals import attention_implementation
+from riffle8.formats import FLOAT_DTYPES
 from riffle8.models.call import Call, NotFusableError, Operand, Place, cache_name, require
 from riffle8.models.families import Family
 from riffle8.models.merge import Spans
 from riffle8.models.norms import AddNorm, read_norm
 from riffle8.models.projections import project
 from riffle8.ops.attend import Scoring, Sight, attend
+from riffle8.ops.prompt_attention import prompt_attention
 from riffle8.ops.rotary import Angles, HeadInputs, rotary
 from riffle8.ops.target import Target
 from riffle8.problem import Heads
@@ -53,6 +55,8 @@ class Attention:
             self._options["softcap"] = module.attn_logit_softcapping
         if family.sinks:
             self._options["s_aux"] = module.sinks
+        # transformers has no soft cap in sdpa.
+        self._softcap = None if self._implementation == "sdpa" else self._options.get("softcap")
 
     def _read_norms(self, like: Tensor) -> None:
         module, offset = self._module, self._family.norm_offset
@@ -116,9 +120,7 @@ class Attention:
         query_scale = self._query_scale(call, 1)
         if query_scale is not None:
             query_scale = query_scale.view(-1).expand(batch).contiguous()
-        # transformers has no soft cap in sdpa.
-        softcap = None if self._implementation == "sdpa" else options.get("softcap")
-        scoring = Scoring(options["scaling"], softcap, options.get("s_aux"), query_scale)
+        scoring = Scoring(options["scaling"], self._softcap, options.get("s_aux"), query_scale)
         form = batch, heads.key_heads, heads.head_size, projected.dtype, projected.device
         return attend(projected, inputs, scoring, sight, step.table(layer, form))
 
@@ -138,6 +140,10 @@ class Attention:
         if isinstance(mask, CausalBias):
             y = F.scaled_dot_product_attention(*states, mask, scale=module.scaling, enable_gqa=True)
             y = y.transpose(1, 2)
+        elif self._suits_own_kernel(queries, keys, mask, call):
+            is_causal = mask is None and self._implementation == "sdpa"
+            scoring = self._options.get("s_aux"), module.scaling, self._softcap
+            y = prompt_attention(*states, mask, *scoring, is_causal)
         else:
             eager = sys.modules[type(module).__module__].eager_attention_forward
             function = ALL_ATTENTION_FUNCTIONS.get_interface(self._implementation, eager)
@@ -146,6 +152,17 @@ class Attention:
         if inputs.heads.gated:
             y = y * output_gates(projected, inputs.heads).sigmoid()
         return y.flatten(2)
+
+    def _suits_own_kernel(self, queries: Tensor, keys: Tensor, mask: Any, call: Call) -> bool:
+        """On a GPU torch's is as fast. So it is for one query, which fills one lane of ours."""
+        if not queries.is_cpu or self._implementation not in PAGED_IMPLEMENTATIONS:
+            return False
+        if queries.shape[1] == 1 or keys.dtype != queries.dtype or "position_bias" in call.options:
+            return False
+        kinds = (torch.bool, queries.dtype) if self._implementation == "sdpa" else FLOAT_DTYPES
+        return mask is None or (
+            type(mask) is Tensor and mask.dtype in kinds and mask.shape[-1] == keys.shape[2]
+        )
 
     def _angles(self, call: Call) -> Angles:
         if not self._rotates:

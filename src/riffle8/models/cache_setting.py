@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from riffle8.models.families import FAMILIES
+
 CACHE_SETTING = "riffle8_cache"  # an attribute of the stack, so copies and pickles keep it
 
 
@@ -42,6 +44,7 @@ def describe_cache(model: nn.Module) -> Iterator[str]:
 
 def _paged_layers(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
     for module in model.modules():
-        if make_plan := getattr(vars(module).get("forward"), "plan", None):
+        forward = vars(module).get("forward")
+        if type(module).__name__ in FAMILIES and (make_plan := getattr(forward, "plan", None)):
             plan = make_plan()
             yield module, 0 if isinstance(plan, str) else plan.decoder.paged_layers

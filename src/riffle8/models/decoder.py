@@ -2,12 +2,11 @@
 
 import itertools
 import sys
-from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from transformers import DynamicCache
 
@@ -16,6 +15,7 @@ from riffle8.compat.transformers_internals import attention_implementation
 from riffle8.models.attention import PAGED_IMPLEMENTATIONS, Attention
 from riffle8.models.call import Call, Place, require
 from riffle8.models.families import Family
+from riffle8.models.projections import shared_weights
 from riffle8.models.stages import Block, StageMaker
 from riffle8.runtime.cache import is_default, is_pageable
 from riffle8.runtime.step import Step
@@ -46,10 +46,8 @@ class Decoder:
         self.like = torch.empty(
             0, stack.config.hidden_size, dtype=weight.dtype, device=weight.device
         )
-        uses = Counter(id(each.weight) for each in stack.modules() if isinstance(each, nn.Linear))
-        shared = {key for key, count in uses.items() if count > 1}
         shares_keys = any(getattr(each, "is_kv_shared_layer", False) for each in stack.modules())
-        maker = StageMaker(family, self.like, shared, shares_keys, mixer_fault)
+        maker = StageMaker(family, self.like, shared_weights(stack), shares_keys, mixer_fault)
         self.layers = [maker.stages(*each) for each in zip(layers, self._places, strict=True)]
         self._final_norm = maker.norm(stack, family.final_norm)
 

@@ -1,26 +1,22 @@
 """A stack's `forward`, which the decoder answers whenever it can give the same result."""
 
-import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from riffle8.compat.modules import global_hook_tables
-from riffle8.compat.torch_internals import is_jit_tracing, is_transformed
 from riffle8.models.cache_setting import CACHE_SETTING
-from riffle8.models.call import NotFusableError, parameter_names, require
+from riffle8.models.call import parameter_names, require
 from riffle8.models.decoder import Decoder
 from riffle8.models.families import FAMILIES
+from riffle8.models.planned_forward import PlannedForward, require_plain_stack
 from riffle8.models.trial import Verdict, verify
 from riffle8.runtime.cache import CACHE_NAMES
-from riffle8.runtime.stand_in import StandIn
-from riffle8.runtime.watch import Watch, foreign_code
 
 _TAKEN = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "cache"}
 _TAKEN |= {"per_layer_inputs"}
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
-_planning = threading.RLock()
 
 
 class _Plan(NamedTuple):
@@ -30,20 +26,15 @@ class _Plan(NamedTuple):
     defaults: dict[str, Any]  # from the configuration, which is slow to read
 
 
-class FusedForward(StandIn):
-    __slots__ = ("_state",)
-    method = "forward"
+class FusedForward(PlannedForward[_Plan]):
+    """Pickles of whole models name this class."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-        self._state: tuple[Watch, _Plan | str] | None = None
+    __slots__ = ()
+    serves_steps = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stack = self.model
-        # A trace would keep a page table's addresses, and fused kernels have no tangents.
-        is_traced = torch.compiler.is_compiling() or is_jit_tracing() or is_transformed()
-        plan = None if is_traced else self.plan()
-        if isinstance(plan, _Plan) and (inputs := self._inputs(plan, args, kwargs)):
+        stack, plan = self.model, self.plan_for_call()
+        if plan is not None and (inputs := self._inputs(plan, args, kwargs)):
             as_tuple = inputs.pop("return_dict") is False
             hidden, cache = plan.decoder(
                 stack, quantizes_cache=CACHE_SETTING in vars(stack), **inputs
@@ -52,23 +43,19 @@ class FusedForward(StandIn):
             return output.to_tuple() if as_tuple else output
         return self._class.forward(stack, *args, **kwargs)
 
-    def forget(self) -> None:
-        self._state = None
+    def make_plan(self, stack: Any) -> _Plan:
+        config, parameters = stack.config, require_plain_stack(stack)
+        is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        require(not is_bidirectional, "its attention is not causal")
+        family = FAMILIES[type(stack).__name__]
+        verdict = verify(stack, family)
+        defaults = {name: getattr(config, name, False) for name in (*_RECORDED, "use_cache")}
+        defaults |= {name: getattr(config, name, True) for name in ("return_dict", "is_causal")}
+        return _Plan(Decoder(stack, family, verdict.mixer_fault), verdict, parameters, defaults)
 
-    def plan(self) -> _Plan | str:
-        """For the stack as it is now, or the reason why there is none."""
-        if (state := self._state) is not None and state[0].holds():
-            return state[1]
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return "a graph is being captured"  # moving weights would only be recorded, not done
-        with _planning, torch.inference_mode(False), torch.no_grad():
-            self._state = state = None  # it holds the weights that merging replaces
-            try:
-                plan: _Plan | str = _make_plan(self.model)
-            except NotFusableError as reason:
-                plan = str(reason)
-            self._state = Watch(self.model), plan
-        return plan
+    def explain(self, plan: _Plan) -> Iterator[tuple[str, str]]:
+        for index, stages in enumerate(plan.decoder.layers):
+            yield f"layers.{index}", "\n".join(map(str, stages))
 
     def _inputs(self, plan: _Plan, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The decoder's arguments. None leaves the call, and any mistake in it, to transformers."""
@@ -99,25 +86,6 @@ class FusedForward(StandIn):
         if torch.is_grad_enabled() and _needs_gradient(*plan.parameters, *inputs.values()):
             return None
         return inputs
-
-
-def _make_plan(stack: Any) -> _Plan:
-    config, parameters = stack.config, list(stack.parameters())
-    require(not any(global_hook_tables()), "every module has a hook")
-    require(not (reason := foreign_code(stack)), f"it {reason}")
-    require(not any(each.is_meta for each in parameters), "some of its weights hold no values")
-    require(parameters[0].dtype != torch.float64, "it computes in float64")
-    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    require(not is_bidirectional, "its attention is not causal")
-    drops = any(rate for name, rate in vars(config).items() if name.endswith(("dropout", "pdrop")))
-    require(
-        not (drops and any(each.training for each in stack.modules())), "it trains with dropout"
-    )
-    family = FAMILIES[type(stack).__name__]
-    verdict = verify(stack, family)
-    defaults = {name: getattr(config, name, False) for name in (*_RECORDED, "use_cache")}
-    defaults |= {name: getattr(config, name, True) for name in ("return_dict", "is_causal")}
-    return _Plan(Decoder(stack, family, verdict.mixer_fault), verdict, parameters, defaults)
 
 
 def _needs_gradient(*inputs: Any) -> bool:

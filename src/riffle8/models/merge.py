@@ -21,8 +21,8 @@ Spans = tuple[tuple[int, int], ...]
 
 
 def merge_floats(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None, Spans]:
-    kinds = {(each.weight.dtype, each.weight.device, each.bias is None) for each in layers}
-    require(len(kinds) == 1, "they differ in dtype or in bias")
+    kinds = {(each.weight.dtype, each.weight.device) for each in layers}
+    require(len(kinds) == 1 and _have_alike_biases(layers), "they differ in dtype or in bias")
     sizes = [len(layer.weight) for layer in layers]
     starts = list(itertools.accumulate(sizes[:-1], initial=0))
     weight = _join_parameters([layer.weight for layer in layers], starts)
@@ -67,9 +67,19 @@ def merge(layers: Sequence[Linear]) -> tuple[Storage, Tensor | None, Spans]:
 
 
 def _join_biases(layers: Sequence[nn.Linear], starts: Sequence[int]) -> Tensor | None:
-    if layers[0].bias is None:
+    """A layer without one gets zeros, beside those that have one."""
+    some = next((layer.bias for layer in layers if layer.bias is not None), None)
+    if some is None:
         return None
-    return _join_parameters([layer.bias for layer in layers], starts)
+    biases = [
+        some.new_zeros(len(each.weight)) if each.bias is None else each.bias for each in layers
+    ]
+    return _join_parameters(biases, starts)
+
+
+def _have_alike_biases(layers: Sequence[nn.Linear]) -> bool:
+    biases = [each.bias for each in layers if each.bias is not None]
+    return len({(each.dtype, each.device) for each in biases}) <= 1
 
 
 def _join_parameters(parameters: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
@@ -97,11 +107,8 @@ def _in_one_block(parts: list[Storage]) -> list[Storage]:
 
 
 def _check_alike(layers: Sequence[Linear], parts: Sequence[Storage]) -> None:
-    def kind(layer: Linear, part: Storage) -> tuple:
-        bias = None if layer.bias is None else (layer.bias.dtype, layer.bias.device)
-        return part.spec, part.shape[1], part.packed.dtype, part.packed.device, bias
-
-    require(len(set(map(kind, layers, parts))) == 1, "they differ in scheme or in bias")
+    kinds = {(each.spec, each.shape[1], each.packed.dtype, each.packed.device) for each in parts}
+    require(len(kinds) == 1 and _have_alike_biases(layers), "they differ in scheme or in bias")
     require(not parts[0].packed.is_meta, "their weights hold no values")
     require(len({part.rule for part in parts}) == 1, "they have different input scales")
 

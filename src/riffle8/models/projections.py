@@ -1,11 +1,12 @@
 """Linear layers that read the same input, run as one product where they can be."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from riffle8.host_memory import release_freed_memory
@@ -13,6 +14,7 @@ from riffle8.models.call import NotFusableError, Operand, require
 from riffle8.models.merge import Spans, merge, merge_floats
 from riffle8.models.sharded_layers import is_row_parallel
 from riffle8.nn.linear import Linear
+from riffle8.ops.float_linear import float_linear
 from riffle8.ops.linear import linear
 from riffle8.ops.target import Target
 from riffle8.runtime.watch import why_not_stock
@@ -23,6 +25,7 @@ class Projections:
     """Each layer is called, and the results are put side by side."""
 
     target: Target | None = None  # what the input may be quantized to
+    keeps_rows_apart = False  # no row's result depends on another row
 
     def __init__(self, layers: Sequence[Any], reason: str) -> None:
         self._layers, self._reason = layers, reason
@@ -39,11 +42,13 @@ class Projections:
 
 
 class _Floats(Projections):
+    keeps_rows_apart = True
+
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         self._weight, self._bias, self._spans = merge_floats(layers)
 
     def __call__(self, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Spans]:
-        return F.linear(x.values, self._weight, self._bias), self._spans
+        return float_linear(x.values, self._weight, self._bias), self._spans
 
     def describe(self, names: str) -> str:
         return f"{names} are one product, in floats"
@@ -58,6 +63,8 @@ class _Packed(Projections):
         if self._ranks is not None:
             self._bias = layers[0].own_bias
         self.target = Target.input_of(self._weight)
+        is_by_row = self.target is not None or self._weight.spec.input_block is None
+        self.keeps_rows_apart = is_by_row and self._ranks is None
 
     def __call__(self, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Spans]:
         scale, block = x.scale, None
@@ -72,9 +79,14 @@ class _Packed(Projections):
         return f"{names} are one product"
 
 
+def shared_weights(stack: nn.Module) -> set[int]:
+    """The ids of the weights that several layers use, which must not move."""
+    uses = Counter(id(each.weight) for each in stack.modules() if isinstance(each, nn.Linear))
+    return {key for key, count in uses.items() if count > 1}
+
+
 def project(owner: nn.Module, names: Sequence[str], shared: set[int]) -> Projections:
-    """`shared` holds the ids of the weights that several layers use, which must not move."""
-    layers = [getattr(owner, name) for name in names]
+    layers = [attrgetter(name)(owner) for name in names]
     try:
         for name, layer in zip(names, layers, strict=True):
             is_plain = type(layer) in (Linear, nn.Linear) or is_row_parallel(layer, Linear)

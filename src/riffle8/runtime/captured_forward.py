@@ -38,6 +38,7 @@ class CapturedForward(StandIn):
         *("_is_generating", "_obstacle", "_reported", "_watch"),
     )
     method = "forward"
+    serves_steps = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -259,7 +260,7 @@ def _obstacle_in(model: Any) -> str | None:
     if model.config.is_encoder_decoder:
         return "it has an encoder"
     is_declared = any(
-        isinstance(vars(each).get("forward"), StandIn)
+        getattr(vars(each).get("forward"), "serves_steps", False)
         for each in model.modules()
         if each is not model
     )

@@ -1,8 +1,8 @@
-"""Capturing a decoding step on a CPU, where Python would otherwise take longer than the kernels.
+"""Capturing a step on a CPU, where Python would otherwise take longer than the kernels.
 
-The step runs once while its operators are noted, and every tensor that it makes is kept. A replay
+The step runs once while its operators are noted, and the tensors that it makes are kept. A replay
 refills those tensors: native kernels that follow one another are one call, views cost nothing, and
-torch's operators are called again.
+torch's operators are called again. Tensors that only native kernels see take turns in one memory.
 """
 
 import contextlib
@@ -17,11 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from riffle8.backends.cpu.core import Call
-from riffle8.backends.cpu.linear_16bit import Native16BitLinear
-from riffle8.backends.cpu.recording import Recording, addresses, noting_calls
-from riffle8.formats import HALF_DTYPES
-from riffle8.ops.linear import linear, plan
-from riffle8.ops.storage import plain_storage
+from riffle8.backends.cpu.recording import Recording, addresses, noting_calls, reuse_memory
+from riffle8.ops.float_linear import native_linear, runs_natively
 from riffle8.runtime.capture import HostReadGuard
 from riffle8.tracing import NotCapturableError, rehearsal
 
@@ -31,6 +28,7 @@ _RAW_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 # Which native calls these make depends on no tensor's values.
 _RECORDABLE = {
     *("linear", "add_rmsnorm_quantize", "silu_mul_quantize", "attend", "gated_delta"),
+    *("add_layernorm_quantize", "gelu_quantize", "prompt_attention"),
     *("route", "sort_choices", "scatter_quantize", "grouped_linear", "combine"),
 }
 # torch's function of the same name takes these operators' arguments and `out`, and is far quicker.
@@ -54,11 +52,15 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
         step()  # whatever it makes only once is made outside the capture
         with _Operators() as operators, _Functions(operators):
             result = step()
+    operators.scratch.pop(result.untyped_storage().data_ptr(), None)
+    calls = [each for each in operators.noted if isinstance(each, Call)]
+    moved, freed = reuse_memory(calls, operators.scratch)
     actions: list[Callable[[], object]] = []
     for is_native, run in itertools.groupby(operators.noted, lambda each: isinstance(each, Call)):
         steps = list(run)
-        actions += [Recording(steps)] if is_native else steps
-    return functools.partial(_replay, actions, result, operators.kept)
+        actions += [Recording([moved.pop(0) for _ in steps])] if is_native else steps
+    kept = [each for each in operators.kept if each.data_ptr() not in freed]
+    return functools.partial(_replay, actions, result, kept)
 
 
 def _replay(actions: list[Callable[[], object]], result: Tensor, _kept: list) -> Tensor:
@@ -74,6 +76,7 @@ class _Operators(HostReadGuard):
         super().__init__()
         self.noted: list[Any] = []  # native calls, and functions of no arguments
         self.kept: list[torch.UntypedStorage] = []  # the memory that native calls point to
+        self.scratch: dict[int, int] = {}  # the start and size of what torch's operators never see
         self._is_paused = False
         self._bytes = 0
 
@@ -84,7 +87,9 @@ class _Operators(HostReadGuard):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        inputs = list(_tensors([*args, *kwargs.values()]))
         if self._is_paused:
+            self._pin(inputs)
             return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotCapturableError(f"its step calls {func}, which reshapes in place")
@@ -92,7 +97,7 @@ class _Operators(HostReadGuard):
             raise NotCapturableError(f"its step calls {func} on a {subclasses.pop().__name__}")
         with noting_calls() as calls:
             result = super().__torch_dispatch__(func, types, args, kwargs)
-        inputs, outputs = list(_tensors([*args, *kwargs.values()])), list(_tensors([result]))
+        outputs = list(_tensors([result]))
 
         if func is aten.lift_fresh.default:  # a constant, which a later operator may write to
             self.noted.append(functools.partial(result.copy_, result.clone()))
@@ -104,7 +109,11 @@ class _Operators(HostReadGuard):
         if name in _RECORDABLE and _is_all_native(calls, inputs, outputs):
             self.noted += calls
             self.kept += (each.untyped_storage() for each in (*inputs, *outputs))
-        elif func in _TAKE_OUT and all(is_new):
+            made = itertools.compress(outputs, is_new)
+            self.scratch |= {each.data_ptr(): each.nbytes for each in made if each.numel()}
+            return result
+        count = len(self.noted)
+        if func in _TAKE_OUT and all(is_new):
             self.noted.append(functools.partial(getattr(torch, name), *args, **kwargs, out=result))
         elif func in _METHODS:
             self.noted.append(functools.partial(getattr(Tensor, name), *args, **kwargs))
@@ -119,7 +128,13 @@ class _Operators(HostReadGuard):
         elif any(is_new) or func._schema.is_mutable or not outputs:
             targets = [each if new else None for each, new in zip(outputs, is_new, strict=True)]
             self.noted.append(functools.partial(_refill, targets, func, args, kwargs))
+        if len(self.noted) > count:
+            self._pin(inputs)
         return result
+
+    def _pin(self, tensors: list[Tensor]) -> None:
+        for each in tensors:
+            self.scratch.pop(each.untyped_storage().data_ptr(), None)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[list[Any]]:
@@ -170,8 +185,8 @@ class _Functions(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and not kwargs:
-            return _linear(*args)
+        if func is F.linear and not kwargs and runs_natively(*args):
+            return native_linear(*args)
         if func is F.scaled_dot_product_attention and len(args) >= 3:
             return self._attention(*args, **kwargs)
         if func is F.layer_norm:  # its operator has two more results to refill, which nobody reads
@@ -198,18 +213,6 @@ class _Functions(TorchFunctionMode):
                 noted.append(span.measure)
         noted.append(_Attention(attend, k, v, span, out))
         return out
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A small model's 16-bit head is a third of what a step reads, and torch reads it slowly."""
-    is_plain = type(x) is Tensor and type(weight) in (Tensor, nn.Parameter) and weight.dim() == 2
-    is_usual = is_plain and weight.is_contiguous() and x.dtype == weight.dtype
-    if is_usual and x.dtype in HALF_DTYPES and (bias is None or bias.shape == weight.shape[:1]):
-        operands = plain_storage(weight, None, "tensor"), bias, x.dtype, False
-        choice = plan(x, None, *operands).multiply
-        if choice is not None and choice.kernel == Native16BitLinear.name:
-            return linear(x, None, None, *operands)
-    return F.linear(x, weight, bias)
 
 
 class _Span:

@@ -19,6 +19,7 @@ class StandIn:
     # With a `__dict__`, `functools.wraps` would copy a stand-in's workings into its wrapper.
     __slots__ = ("_attributes", "_class", "_model")
     method: ClassVar[str]
+    serves_steps: ClassVar[bool] = False  # it can run a captured decoding step
 
     def __init__(self, model: nn.Module) -> None:
         self._class: Any = type(model)

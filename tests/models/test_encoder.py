@@ -1,0 +1,263 @@
+"""The encoder against transformers' own code, in float32 with weight-only INT8."""
+
+import copy
+import dataclasses
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig
+
+import riffle8 as r8
+from riffle8.backends.cpu.recording import noting_calls
+from riffle8.models.encoder_families import ENCODER_FAMILIES
+from riffle8.runtime import padded_graphs
+from tests.support import relative_error, same_bits
+from tests.support.fused_pairs import WEIGHT_ONLY, pair_of
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
+SIZES |= {"intermediate_size": 96, "vocab_size": 211, "initializer_range": 0.1}
+IMAGES = {"image_size": 12, "patch_size": 4}
+STACKS = {
+    "BertModel": ("bert", {}),
+    "RobertaModel": ("roberta", {}),
+    "XLMRobertaModel": ("xlm-roberta", {}),
+    "DistilBertModel": ("distilbert", {"hidden_dim": 96}),
+    "MPNetModel": ("mpnet", {}),
+    "ViTModel": ("vit", IMAGES),
+    "Dinov2Model": ("dinov2", IMAGES),
+    "CLIPTextModel": ("clip_text_model", {"bos_token_id": 0, "eos_token_id": 2}),
+    "CLIPVisionModel": ("clip_vision_model", IMAGES),
+    "SiglipTextModel": ("siglip_text_model", {"bos_token_id": 0, "eos_token_id": 2}),
+    "SiglipVisionModel": ("siglip_vision_model", IMAGES),
+    "WhisperEncoder": (
+        "whisper",
+        {"encoder_ffn_dim": 96, "max_source_positions": 9, "num_mel_bins": 5, "pad_token_id": 0},
+    ),
+}
+
+
+def tiny_encoder(name="BertModel", **changes):
+    kind, settings = STACKS[name]
+    config = AutoConfig.for_model(kind, **(SIZES | settings | changes))
+    owner = transformers.models.whisper.modeling_whisper if kind == "whisper" else transformers
+    return getattr(owner, name)(config).eval()
+
+
+def pair(name="BertModel", scheme=WEIGHT_ONLY, **changes):
+    return pair_of(tiny_encoder(name, **changes), scheme)
+
+
+def inputs_for(model, batch=2, tokens=7, padded=True):
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.randn(batch, 3, 12, 12)}
+    if model.main_input_name == "input_features":
+        return {"input_features": torch.randn(batch, 5, 18)}
+    mask = torch.ones(batch, tokens, dtype=torch.long)
+    mask[0, tokens // 2 + 1 :] = int(not padded)
+    return {"input_ids": torch.randint(4, 200, (batch, tokens)), "attention_mask": mask}
+
+
+@torch.no_grad()
+def assert_agree(fused, plain, inputs, **options):
+    actual, expected = (each(**inputs, **options) for each in (fused, plain))
+    assert type(actual) is type(expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def native_calls(model, inputs):
+    with noting_calls() as calls:
+        model(**inputs)
+    return [each.name for each in calls]
+
+
+def test_every_row_is_tried_here():
+    assert STACKS.keys() == ENCODER_FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("implementation", [None, "eager"])
+def test_each_row_agrees_with_transformers_called_and_replayed(name, implementation, graphs):
+    fused, plain = pair(name, attn_implementation=implementation)
+    text = r8.explain(fused)
+    assert "q, k and v are one product" in text
+    assert "not fused" not in text
+    for padded in (True, False):
+        for tokens in (7, 5, 8):
+            assert_agree(fused, plain, inputs_for(plain, tokens=tokens, padded=padded))
+    assert 1 <= graphs.captured <= 2
+    assert graphs.replayed == 6 - graphs.captured
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("scheme", ["int8-rotated", "int8-group", "fp8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_a_replay_is_one_native_call_with_the_bits_of_the_first(scheme, dtype):
+    fused, plain = pair_of(tiny_encoder().to(dtype), scheme)
+    fused.pooler = plain.pooler = None
+    inputs = inputs_for(fused, tokens=13)
+    first, second = (fused(**inputs).last_hidden_state for _ in range(2))
+    assert native_calls(fused, inputs) == ["replay"]
+    fused(**inputs_for(fused, tokens=16))
+    assert same_bits(first, second)
+    assert same_bits(first, fused(**inputs).last_hidden_state)
+    assert relative_error(first, plain(**inputs).last_hidden_state) < 0.06
+
+
+@pytest.mark.core
+def test_a_large_input_runs_the_kernels_without_a_graph(graphs):
+    fused, plain = pair()
+    inputs = inputs_for(fused, batch=9, tokens=130)
+    assert_agree(fused, plain, inputs)
+    assert native_calls(fused, inputs).count("prompt_attention") == 3
+    assert graphs.captured == 0
+
+
+def test_lengths_share_a_bounded_number_of_graphs(monkeypatch, graphs):
+    lengths = {tokens: padded_graphs.padded_length(tokens) for tokens in range(1, 513)}
+    assert all(tokens <= each <= max(tokens * 1.25, tokens + 3) for tokens, each in lengths.items())
+    assert len(set(lengths.values())) == 24
+    monkeypatch.setattr(padded_graphs, "_MOST_GRAPHS", 2)
+    fused, plain = pair()
+    for tokens in (3, 4, 7, 8, 11, 12, 12, 8, 4):
+        assert_agree(fused, plain, inputs_for(plain, tokens=tokens))
+    assert (graphs.captured, graphs.replayed) == (3, 5)
+
+
+def test_a_scale_for_the_whole_input_never_sees_padding(graphs):
+    scheme = r8.Scheme(dtype="int8", inputs=r8.InputRule("tensor"))
+    fused, _ = pair(scheme=scheme)
+    inputs = inputs_for(fused)
+    with torch.no_grad():
+        assert same_bits(*(fused(**inputs).last_hidden_state for _ in range(2)))
+    assert graphs.captured == 0
+    assert "small inputs: not captured" in r8.explain(fused)
+
+
+@pytest.mark.parametrize("name", ["BertModel", "MPNetModel", "Dinov2Model"])
+@pytest.mark.parametrize(
+    "options", [{"output_hidden_states": True}, {"output_attentions": True}, {"return_dict": False}]
+)
+def test_other_outputs(name, options):
+    fused, plain = pair(name, attn_implementation="eager")
+    assert_agree(fused, plain, inputs_for(plain), **options)
+    assert_agree(fused, plain, inputs_for(plain))
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "line"),
+    [
+        ("BertModel", "encoder.layer.1", "not fused, because it has a hook"),
+        ("BertModel", "encoder.layer.1.output.LayerNorm", "because output.LayerNorm has a hook"),
+        ("BertModel", "encoder.layer.0.attention.self.key", "q, k and v are called"),
+        ("BertModel", "encoder.layer.2.output.dense", "small inputs: not captured"),
+        ("Dinov2Model", "encoder.layer.1.layer_scale1", "because layer_scale1 has a hook"),
+        ("ViTModel", "layers.1.mlp", "because mlp has a hook"),
+    ],
+)
+def test_a_hook_is_obeyed_until_it_is_removed(name, path, line):
+    fused, plain = models = pair(name)
+    inputs = inputs_for(plain)
+    for _ in range(2):
+        assert_agree(fused, plain, inputs)
+    hooks = [
+        each.get_submodule(path).register_forward_hook(lambda _, x, y: 2 * y) for each in models
+    ]
+    assert line in r8.explain(fused)
+    for _ in range(2):
+        assert_agree(fused, plain, inputs)
+    for each in hooks:
+        each.remove()
+    assert line not in r8.explain(fused)
+    assert_agree(fused, plain, inputs)
+
+
+def test_weights_that_change_reach_a_graph():
+    fused, plain = pair()
+    inputs = inputs_for(plain)
+    for _ in range(2):
+        assert_agree(fused, plain, inputs)
+    other = tiny_encoder().state_dict()
+    for each in (fused, plain):
+        each.load_state_dict(other)
+    assert_agree(fused, plain, inputs)
+    for each in (fused, plain):
+        del each.encoder.layer[1]
+    assert_agree(fused, plain, inputs)
+
+
+def test_gradients_dropout_and_autocast_are_left_to_transformers():
+    fused, plain = pair()
+    inputs = inputs_for(plain)
+    for each in (fused, plain):
+        each(**inputs).pooler_output.sum().backward()
+    torch.testing.assert_close(*(m.embeddings.word_embeddings.weight.grad for m in (fused, plain)))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_agree(fused, plain, inputs)
+    assert "it trains with dropout" in r8.explain(fused.train())
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"is_decoder": True}, "it is set up as a decoder"),
+        ({"hidden_act": "relu"}, "its activation is neither a GELU nor SiLU"),
+    ],
+)
+def test_what_no_row_describes_is_called(changes, reason):
+    fused, plain = pair(use_cache=False, **changes)
+    assert reason in r8.explain(fused)
+    assert_agree(fused, plain, inputs_for(plain))
+
+
+def test_a_wrong_row_fails_its_trial(monkeypatch):
+    wrong = dataclasses.replace(ENCODER_FAMILIES["BertModel"], is_post_norm=False)
+    monkeypatch.setitem(ENCODER_FAMILIES, "BertModel", wrong)
+    fused, plain = pair()
+    assert "its row differs from transformers' code" in r8.explain(fused)
+    assert_agree(fused, plain, inputs_for(plain))
+
+
+def test_threads_and_modes_may_share_a_model():
+    fused, plain = pair()
+    batches = [inputs_for(plain) for _ in range(12)]
+    with torch.inference_mode():
+        for each in batches[:2]:
+            fused(**each)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda inputs: assert_agree(fused, plain, inputs), batches))
+
+
+def test_copies_are_fused_and_the_weights_go_with_the_model():
+    fused, plain = pair()
+    inputs = inputs_for(plain)
+    for model in (fused, fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert "are one product" in r8.explain(model)
+        assert_agree(model, plain, inputs)
+    layer = weakref.ref(fused.encoder.layer[0])
+    gc.collect()
+    gc.disable()
+    try:
+        del fused
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
+def test_a_saved_and_a_dequantized_model_are_the_same(tmp_path):
+    fused, plain = pair("WhisperEncoder")
+    inputs = inputs_for(plain)
+    assert fused.state_dict().keys() == plain.state_dict().keys()
+    assert_agree(r8.dequantize_model(fused), plain, inputs)
+    assert "fusion was not asked for" in r8.explain(fused)
+    fused, plain = pair()
+    r8.save(fused, tmp_path)
+    loaded = r8.load(tmp_path)
+    assert "are one product" in r8.explain(loaded)
+    assert_agree(loaded, plain, inputs_for(plain))
