@@ -77,7 +77,7 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("--emulate-gpu"):
             return "target" in item.fixturenames
         if config.getoption("--emulate-arm"):
-            return {"target", "native", "cores"} & set(item.fixturenames)
+            return {"target", "native"} & set(item.fixturenames)
         return config.getoption("--matrix") or not item.get_closest_marker("matrix")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

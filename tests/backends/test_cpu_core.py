@@ -30,6 +30,7 @@ from riffle8.tensor import oriented
 from tests.support import (
     E4M3,
     E5M2,
+    arm_core,
     assert_equal,
     assert_product,
     core_builds,
@@ -37,6 +38,7 @@ from tests.support import (
     installed_cores,
     kernels,
     packed_weight,
+    ragged_shapes,
     same_bits,
     use_core,
 )
@@ -356,9 +358,13 @@ def test_a_clang_build_brings_no_openmp_of_its_own(tmp_path, monkeypatch):
     assert output.splitlines() == [f"{each.name} {EVERY_KERNEL}" for each in instruction_sets]
 
 
-def test_each_arm_processor_is_found_to_have_its_own_features(cores, request):
-    if not request.config.getoption("--emulate-arm"):
-        pytest.skip("needs --emulate-arm")
-    for each in build.INSTRUCTION_SETS:
-        if each.name in cores:
-            assert cores[each.name].server.features == set(each.features)
+@pytest.mark.matrix
+def test_arm_builds_find_their_features_and_are_clean_under_sanitizers(tmp_path, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    features = {each.name: set(each.features) for each in build.INSTRUCTION_SETS}
+    with arm_core.emulated_cores(tmp_path, arm_core.SANITIZERS) as cores:
+        cases = ragged_shapes.reference_cases()
+        for isa, each in cores.items():
+            assert each.server.features == features[isa]
+            ragged_shapes.check_kernels(each, cases)

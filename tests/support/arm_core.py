@@ -23,7 +23,7 @@ from riffle8.backends.cpu.core import Core
 # Each set runs on a processor that has nothing more than it needs.
 PROCESSORS = {"portable": "cortex-a72", "neon_dot": "neoverse-n1", "neon_i8mm": "max,pauth=off"}
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DUNROLL="]
+SANITIZERS = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DUNROLL="]
 _PAGE_TABLE = "attend", 8  # the one tensor that holds addresses
 _storages = weakref.WeakValueDictionary()  # by their first address
 

@@ -146,19 +146,28 @@ def check_recording():
     assert torch.equal(y, run()[1])
 
 
-def main(folder):
+def reference_cases():
     random.seed(0)
     torch.manual_seed(0)
-    torch.set_num_threads(2)
     with r8.use_backend("reference"):
-        cases = [(call, call(), bound) for call, bound in calls()]
+        return [(call, call(), bound) for call, bound in calls()]
+
+
+def check_kernels(core, cases):
+    with use_core(core):
+        for number, (call, results, bound) in enumerate(cases):
+            for actual, expected in zip(call(), results, strict=True):
+                assert relative_error(actual, expected) <= bound, (core.isa, number)
+        check_decoding()
+
+
+def main(folder):
+    torch.set_num_threads(2)
+    cases = reference_cases()
     for core in core_builds.load(folder):
         counting = CountingCore(core.library, core.isa)
+        check_kernels(counting, cases)
         with use_core(counting):
-            for number, (call, results, bound) in enumerate(cases):
-                for actual, expected in zip(call(), results, strict=True):
-                    assert relative_error(actual, expected) <= bound, (core.isa, number)
-            check_decoding()
             check_recording()
         print(core.isa, *sorted(counting.ran))
 
