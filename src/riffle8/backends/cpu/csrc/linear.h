@@ -84,6 +84,10 @@ class Product {
 
   int rows_in(int64_t tile) const { return min<int64_t>(tile_rows_, plan_.m - tile * tile_rows_); }
 
+  int64_t steps_in(int64_t segment) const {
+    return min(segment_steps_, steps_ - segment * segment_steps_);
+  }
+
   // The codes of one row of a tile, padded with zeros to whole steps, in the thread's own buffer.
   // Its scale in each segment, times `factor`, goes to x_scales_.
   uint8_t* read_codes(int64_t tile, int row_in_tile, int thread, float factor) const {

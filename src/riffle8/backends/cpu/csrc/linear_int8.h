@@ -6,8 +6,8 @@
 // Offset. The weight is made unsigned by adding 128 as it is loaded, and each sum starts from -128
 // times the sum of x's codes, which takes that out again. A pair then saturates if its two codes of
 // x add up to more than 128 in magnitude. Packing takes the second code out of each such pair and
-// lists it as a spill, to be multiplied on its own. That is three instructions a vector, and suits
-// row scales, under which few codes are large.
+// lists it as a spill, to be multiplied on its own. That is three instructions a vector. A few
+// steps in a hundred have a spill, which costs about as much as the step.
 //
 // Flips. x is made unsigned by taking its magnitude, and where it was negative the weight's bits
 // are flipped: |x| * ~w is x * w - |x|, so each sum starts from the sum of those magnitudes.
@@ -39,8 +39,6 @@ INLINE U32 add_dot(U32 sums, U32 a, U32 b) {
 
 INLINE U32 load_unsigned(const uint8_t* codes) { return load<U32>(codes) ^ 0x80808080; }
 
-INLINE U8 negative_bytes(U8 codes) { return (U8)(codes > 127); }
-
 template <bool Flips>
 class IntegerProduct : public Product {
   static constexpr bool kSpills = !Flips && !RIFFLE8_VNNI;
@@ -54,8 +52,8 @@ class IntegerProduct : public Product {
   static constexpr int64_t kBlockBytes = 256 << 10;  // of x, which stays in L2 beside a panel
 
   struct Spill {
-    uint32_t codes;
-    uint32_t offset;  // of its step, in bytes from the panel's start
+    uint32_t codes, row;
+    uint32_t offset;  // of its step, in bytes from the segment's start
   };
 
   struct Lookahead {
@@ -65,14 +63,11 @@ class IntegerProduct : public Product {
  public:
   IntegerProduct(Team& team, const LinearPlan& plan, const Operands& operands)
       : Product(team, plan, operands, kTileRows),
-        x_(tiles_, steps_ * tile_rows_ * kWords),
-        first_sums_(tiles_, segments_ * tile_rows_),
-        spills_(tiles_, kSpills ? steps_ * tile_rows_ : 0),
-        spill_rounds_(1, tiles_) {}
+        x_(tiles_, steps_ * tile_rows_ * kWords + kLanes),
+        first_sums_(tiles_, segments_ * tile_rows_ + kLanes),
+        spills_(tiles_, kSpills ? steps_ * tile_rows_ + segments_ : 0) {}
 
-  bool allocated() const {
-    return Product::allocated() && x_ && first_sums_ && spills_ && spill_rounds_;
-  }
+  bool allocated() const { return Product::allocated() && x_ && first_sums_ && spills_; }
 
   int64_t most_block_tiles() const {
     return max<int64_t>(kBlockBytes / (steps_ * kStep * kWords), 48) / tile_rows_;
@@ -80,17 +75,18 @@ class IntegerProduct : public Product {
 
   NOINLINE void pack(int64_t tile, int thread) const {
     const int rows = rows_in(tile);
-    int64_t spill_counts[kTileRows];
     for (int row = 0; row < rows; ++row) {
-      uint8_t* codes = read_codes(tile, row, thread, 1.0f);
-      for (int64_t segment = 0; segment < segments_; ++segment) {
-        const int64_t first = segment * segment_steps_, steps = min(segment_steps_, steps_ - first);
-        first_sums_[tile][segment * rows + row] = first_sum(codes + first * kStep, steps);
+      const uint8_t* codes = read_codes(tile, row, thread, 1.0f);
+      if constexpr (Flips) {
+        pack_flips(codes, x_[tile] + 2 * row, first_sums_[tile] + row, rows);
+      } else {
+        uint32_t* to = x_[tile] + row;
+#pragma GCC unroll 4
+        for (int64_t step = 0, steps = steps_; step < steps; ++step)
+          to[step * rows] = load<uint32_t>(codes + step * kStep);
       }
-      if constexpr (kSpills) spill_counts[row] = take_spills(codes, spills_[tile] + row, rows);
-      interleave(codes, x_[tile] + row * kWords, rows * kWords);
     }
-    if constexpr (kSpills) even_out_spills(tile, rows, spill_counts);
+    if constexpr (!Flips) sum_and_spill(tile, rows);
   }
 
   void multiply(const Panel& panel, int64_t first_tile, int64_t end_tile) const {
@@ -108,59 +104,50 @@ class IntegerProduct : public Product {
   }
 
  private:
-  // The codes of as many of the next `steps` steps as fit, and zeros after them.
-  static INLINE U8 load_steps(const uint8_t* codes, int64_t steps) {
-    return load_first<U8>(codes, steps * kStep);
-  }
-
-  static INLINE uint32_t first_sum(const uint8_t* codes, int64_t steps) {
-    U32 sums = {};
-    for (int64_t i = 0; i < steps; i += kLanes) {
-      const U8 some = load_steps(codes + i * kStep, steps - i);
-      sums =
-          add_dot(sums, splat<U32>(0x01010101u), (U32)(Flips ? some & negative_bytes(some) : some));
-    }
-    uint32_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    return sum * (Flips ? -1u : -128u);
-  }
-
-  INLINE void interleave(const uint8_t* codes, uint32_t* to, int64_t stride) const {
-    for (int64_t i = 0, steps = steps_; i < steps; i += kLanes) {
-      const U8 some = load_steps(codes + i * kStep, steps - i), flips = negative_bytes(some);
-      const U32 words = (U32)(Flips ? (some ^ flips) - flips : some);
-      for (int lane = 0; lane < min<int64_t>(kLanes, steps - i); ++lane, to += stride) {
-        to[0] = words[lane];
-        if (Flips) to[1] = ((U32)flips)[lane];
+  // Of one of a tile's `rows`.
+  INLINE void pack_flips(const uint8_t* codes, uint32_t* to, uint32_t* first_sums, int rows) const {
+    for (int64_t segment = 0; segment < segments_; ++segment) {
+      const int64_t steps = steps_in(segment);
+      U32 sums = {};
+      for (int64_t i = 0; i < steps; i += kLanes) {
+        const U8 some = load_first<U8>(codes + i * kStep, (steps - i) * kStep);
+        const U8 flips = (U8)(some > 127);
+        sums = add_dot(sums, splat<U32>(0x01010101u), (U32)(some & flips));
+        const U32 magnitudes = (U32)((some ^ flips) - flips);
+        for (int lane = 0; lane < min<int64_t>(kLanes, steps - i); ++lane, to += 2 * rows)
+          to[0] = magnitudes[lane], to[1] = ((U32)flips)[lane];
       }
+      uint32_t sum = 0;
+      for (int lane = 0; lane < kLanes; ++lane) sum -= sums[lane];
+      first_sums[segment * rows] = sum;
+      codes += steps * kStep;
     }
   }
 
-  // Moves one row's spills from `codes` to a list whose entries are `stride` apart.
-  INLINE int64_t take_spills(uint8_t* codes, Spill* spills, int64_t stride) const {
-    int64_t count = 0;
-    for (int64_t i = 0, steps = steps_; i < steps; i += kLanes) {
-      const U16 pairs = (U16)load_steps(codes + i * kStep, steps - i);
-      const I16 sum = ((I16)(pairs << 8) >> 8) + ((I16)pairs >> 8);
-      const U32 spilled = (U32)((U16)(sum + 128) > 256 ? pairs & 0xFF00 : 0);
-      for (uint32_t left = nonzero_lanes(spilled); left; left &= left - 1) {
-        const uint32_t lane = __builtin_ctz(left), step = i + lane;
-        spills[stride * count++] = {spilled[lane], step * kStepBytes};
-        store(codes + step * kStep, ((U32)pairs)[lane] ^ spilled[lane]);
+  // A step of a packed tile fits a vector, with a row in each lane.
+  INLINE void sum_and_spill(int64_t tile, int rows) const {
+    uint32_t* x = x_[tile];
+    Spill* spills = spills_[tile];
+    const U32 own_lanes = (U32)(lane_numbers() < rows);
+    store(x + steps_ * rows, U32{});
+    for (int64_t segment = 0; segment < segments_; ++segment) {
+      U32 sums = {};
+      for (uint32_t step = 0, steps = steps_in(segment); step < steps; ++step, x += rows) {
+        const U32 words = load<U32>(x) & own_lanes;
+        sums = add_dot(sums, splat<U32>(0x01010101u), words);
+        if constexpr (!kSpills) continue;
+        const U16 pairs = (U16)words;
+        const I16 sum = ((I16)(pairs << 8) >> 8) + ((I16)pairs >> 8);
+        const U32 spilled = (U32)((U16)(sum + 128) > 256 ? pairs & 0xFF00 : 0);
+        for (uint32_t left = nonzero_lanes(spilled); left; left &= left - 1) {
+          const uint32_t row = __builtin_ctz(left);
+          *spills++ = {spilled[row], row, step * kStepBytes};
+          x[row] ^= spilled[row];
+        }
       }
+      store(first_sums_[tile] + segment * rows, sums * -128u);
+      if constexpr (kSpills) *spills++ = {};  // ends the segment's
     }
-    return count;
-  }
-
-  // With as many in every row, a round of spills keeps its sums in registers as a step does.
-  INLINE void even_out_spills(int64_t tile, int rows, const int64_t* counts) const {
-    int64_t rounds = 0;
-    for (int row = 0; row < rows; ++row) rounds = max(rounds, counts[row]);
-    for (int row = 0; row < rows; ++row) {
-      for (int64_t round = counts[row]; round < rounds; ++round)
-        spills_[tile][round * rows + row] = {};
-    }
-    spill_rounds_[0][tile] = rounds;
   }
 
   struct Tile {
@@ -199,7 +186,8 @@ class IntegerProduct : public Product {
   NOINLINE void multiply_strip(const Panel& panel, int64_t tile, int column, Lookahead ahead,
                                float* totals) const {
     const uint32_t* x = x_[tile];
-    const uint8_t *const first_w = panel.codes + column * kStep, *w = first_w;
+    const uint8_t* w = panel.codes + column * kStep;
+    const Spill* spill = spills_[tile];
     const uint32_t* first_sums = first_sums_[tile];
     const float* x_scales = x_scales_[tile];
     uintptr_t wanted = reinterpret_cast<uintptr_t>(w) + ahead.offset;
@@ -220,8 +208,7 @@ class IntegerProduct : public Product {
           UNROLL for (int v = 0; v < V; ++v) sums[r][v] = splat<U32>(first_sums[r]);
         }
       }
-      const int64_t steps = min(segment_steps_, steps_ - segment * segment_steps_);
-      const uint8_t* const end_w = w + steps * kStepBytes;
+      const uint8_t *const first_w = w, *const end_w = w + steps_in(segment) * kStepBytes;
 #pragma GCC unroll 2
       do {
         UNROLL for (int i = 0; i < V * kVectorBytes; i += kCacheLine) prefetch((void*)wanted, i);
@@ -229,15 +216,19 @@ class IntegerProduct : public Product {
         x += R * kWords, w += kStepBytes, wanted += ahead.stride;
       } while (w != end_w);
 
-      if constexpr (kSpills) {  // K is a single segment
-        const Spill* spills = spills_[tile];
-        for (int64_t left = spill_rounds_[0][tile]; left; --left, spills += R) {
-          UNROLL for (int r = 0; r < R; ++r) {
-            const uint8_t* weights = first_w + spills[r].offset;
-            UNROLL for (int v = 0; v < V; ++v) sums[r][v] = add_dot(
-                sums[r][v], load_unsigned(weights + v * kVectorBytes), splat<U32>(spills[r].codes));
-          }
+      U32 whole[R][V];  // in memory, where a spill can pick its row
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int v = 0; v < V; ++v) whole[r][v] = sums[r][v];
+      }
+      if constexpr (kSpills) {
+        for (; spill->codes; ++spill) {
+          U32* own = whole[spill->row];
+          const U32 codes = splat<U32>(spill->codes);
+          const uint8_t* weights = first_w + spill->offset;
+          UNROLL for (int v = 0; v < V; ++v) own[v] =
+              add_dot(own[v], load_unsigned(weights + v * kVectorBytes), codes);
         }
+        ++spill;
       }
 
       const float* w_scales = segment_scales(panel, segment);
@@ -245,7 +236,7 @@ class IntegerProduct : public Product {
         const F32 x_scale = splat<F32>(x_scales[r]);
         UNROLL for (int v = 0; v < V; ++v) {
           float* total = totals + r * kPanel + v * kLanes;
-          F32 sum = to_float((I32)sums[r][v]);
+          F32 sum = to_float((I32)whole[r][v]);
           if (w_scales) sum *= load<F32>(w_scales + column + v * kLanes);
           store(total, multiply_add(sum, x_scale, load<F32>(total)));
         }
@@ -256,8 +247,7 @@ class IntegerProduct : public Product {
   // For each tile:
   const Arrays<uint32_t> x_;           // [step][row][word]
   const Arrays<uint32_t> first_sums_;  // [segment][row]
-  const Arrays<Spill> spills_;         // [round][row]
-  const Arrays<int64_t> spill_rounds_;
+  const Arrays<Spill> spills_;         // in the order of their steps
 };
 
 Status linear_int8(Team& team, const LinearPlan* plan, const void* x, const float* x_scale,
@@ -265,8 +255,9 @@ Status linear_int8(Team& team, const LinearPlan* plan, const void* x, const floa
                    const int32_t* w_sums, const void* bias, void* out) {
   const Operands operands = {x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out};
 #if !RIFFLE8_VNNI
-  // Small groups have many large codes, and for one row the offset is a fourth instruction too.
-  if (plan->segment < plan->k || plan->m == 1)
+  // For one row the offset is a fourth instruction too. A narrow tile's segment is over too soon to
+  // be worth a loop over its spills.
+  if (plan->m == 1 || (plan->segment < plan->k && kVectorBytes < 64))
     return Product::run(IntegerProduct<true>(team, *plan, operands));
 #endif
   return Product::run(IntegerProduct<false>(team, *plan, operands));

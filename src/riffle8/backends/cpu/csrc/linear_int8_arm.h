@@ -68,10 +68,6 @@ class IntegerProduct : public Product {
     }
   };
 
-  int64_t steps_in(int64_t segment) const {
-    return min(segment_steps_, steps_ - segment * segment_steps_);
-  }
-
   // With matrices, sums[r][v] and sums[r + 1][v] each hold two columns of both rows.
   template <int R, int V, int Even>
   static INLINE void add_steps(I32 (&sums)[Even][V], const int8_t* x, const uint8_t* first_step,
