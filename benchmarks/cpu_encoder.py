@@ -69,6 +69,7 @@ def main() -> None:
         "transformers, float32": torch_encoder(AutoModel.from_pretrained(MODEL, dtype="float32")),
         "ONNX Runtime, INT8": onnx_encoder(options.threads),
         "riffle8, default": torch_encoder(r8.load(MODEL)),
+        "riffle8, int8-rotated": torch_encoder(r8.load(MODEL, "int8-rotated")),
     }
 
     times: dict[str, dict[tuple, list[float]]] = defaultdict(lambda: defaultdict(list))

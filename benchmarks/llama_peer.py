@@ -33,4 +33,6 @@ class LlamaCpp:
 
     def _run(self, program: str, model: Path, *arguments: object) -> str:
         command = self.programs / program, "-m", model, "-t", self.threads, *arguments
-        return subprocess.check_output(list(map(str, command)), stderr=subprocess.DEVNULL, text=True)
+        return subprocess.check_output(
+            list(map(str, command)), stderr=subprocess.DEVNULL, text=True
+        )

@@ -15,6 +15,12 @@ class NotCapturableError(RuntimeError):
     """A step does something that a captured graph would not repeat."""
 
 
+def reason_for(error: Exception) -> str:
+    """Why a capture failed."""
+    is_refusal = isinstance(error, NotCapturableError)
+    return str(error) if is_refusal else f"{type(error).__name__}: {error}"
+
+
 is_rehearsal: ContextVar[bool] = ContextVar("riffle8_is_rehearsal", default=False)
 
 

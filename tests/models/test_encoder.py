@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import itertools
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from transformers import AutoConfig
 import riffle8 as r8
 from riffle8.backends.cpu.recording import noting_calls
 from riffle8.models.encoder_families import ENCODER_FAMILIES
-from riffle8.runtime import padded_graphs
+from riffle8.runtime import encoder_graphs
 from tests.support import relative_error, same_bits
 from tests.support.fused_pairs import WEIGHT_ONLY, pair_of
 
@@ -87,11 +88,12 @@ def test_each_row_agrees_with_transformers_called_and_replayed(name, implementat
     text = r8.explain(fused)
     assert "q, k and v are one product" in text
     assert "not fused" not in text
-    for padded in (True, False):
-        for tokens in (7, 5, 8):
-            assert_agree(fused, plain, inputs_for(plain, tokens=tokens, padded=padded))
-    assert 1 <= graphs.captured <= 2
-    assert graphs.replayed == 6 - graphs.captured
+    for padded, tokens in itertools.product((True, False), (7, 5, 8, 7)):
+        assert_agree(fused, plain, inputs_for(plain, tokens=tokens, padded=padded))
+    if name == "SiglipVisionModel":  # torch's own attention in its head reads an 8-bit weight
+        assert "some were not captured" in r8.explain(fused)
+    else:  # the text halves of CLIP and SigLIP have a graph for each length, and no padding
+        assert (graphs.captured, graphs.replayed) == (1, 1 if "Text" in name else 7)
 
 
 @pytest.mark.core
@@ -112,22 +114,58 @@ def test_a_replay_is_one_native_call_with_the_bits_of_the_first(scheme, dtype):
 
 @pytest.mark.core
 def test_a_large_input_runs_the_kernels_without_a_graph(graphs):
-    fused, plain = pair()
-    inputs = inputs_for(fused, batch=9, tokens=130)
+    fused, plain = pair(max_position_embeddings=2100)
+    inputs = inputs_for(fused, tokens=2100)
     assert_agree(fused, plain, inputs)
     assert native_calls(fused, inputs).count("prompt_attention") == 3
     assert graphs.captured == 0
 
 
+@pytest.mark.parametrize("options", [{}, {"return_dict": False}])
+def test_a_batch_of_short_texts_is_replayed_a_few_at_a_time(options, graphs, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    fused, plain = pair()
+    inputs = inputs_for(fused, batch=18, tokens=30)
+    inputs["attention_mask"] = torch.arange(30) < torch.arange(3, 21)[:, None]
+    assert_agree(fused, plain, inputs, **options)
+    assert (graphs.captured, graphs.replayed) == (1, 3)  # after a first piece, and before a rest
+
+
 def test_lengths_share_a_bounded_number_of_graphs(monkeypatch, graphs):
-    lengths = {tokens: padded_graphs.padded_length(tokens) for tokens in range(1, 513)}
+    lengths = {tokens: encoder_graphs.padded_length(tokens) for tokens in range(1, 513)}
     assert all(tokens <= each <= max(tokens * 1.25, tokens + 3) for tokens, each in lengths.items())
     assert len(set(lengths.values())) == 24
-    monkeypatch.setattr(padded_graphs, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(encoder_graphs, "_MOST_GRAPHS", 2)
     fused, plain = pair()
     for tokens in (3, 4, 7, 8, 11, 12, 12, 8, 4):
         assert_agree(fused, plain, inputs_for(plain, tokens=tokens))
     assert (graphs.captured, graphs.replayed) == (3, 5)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_every_way_to_pass_a_text_reaches_its_graph(implementation, graphs):
+    fused, plain = pair(attn_implementation=implementation, max_position_embeddings=10)
+    ids, mask = inputs_for(plain, batch=3).values()
+    for inputs in (
+        {"input_ids": ids, "attention_mask": mask.flip(1).bool()},
+        {"input_ids": ids, "attention_mask": mask.float()},
+        {"input_ids": ids, "attention_mask": mask * torch.tensor([[1], [0], [1]])},
+        {"input_ids": ids, "token_type_ids": mask},
+        {"input_ids": ids.int()},
+        {"inputs_embeds": torch.randn(3, 7, 64), "return_dict": False},
+    ):
+        before = graphs.replayed
+        for _ in range(2):
+            assert_agree(fused, plain, inputs)
+        assert graphs.replayed > before
+    with torch.no_grad(), pytest.raises(IndexError):
+        fused(ids + 211)
+
+    for positions in (torch.arange(7), torch.arange(7), torch.arange(7) % 4):
+        assert_agree(fused, plain, {"input_ids": ids, "position_ids": positions[None]})
+    for _ in range(3):  # padded, these would be more tokens than the model has positions
+        assert_agree(fused, plain, inputs_for(plain, tokens=10))
+    assert "some were not captured, because RuntimeError" in r8.explain(fused)
 
 
 def test_a_scale_for_the_whole_input_never_sees_padding(graphs):
@@ -157,6 +195,7 @@ def test_other_outputs(name, options):
         ("BertModel", "encoder.layer.1.output.LayerNorm", "because output.LayerNorm has a hook"),
         ("BertModel", "encoder.layer.0.attention.self.key", "q, k and v are called"),
         ("BertModel", "encoder.layer.2.output.dense", "small inputs: not captured"),
+        ("BertModel", "embeddings", "not captured, because embeddings has a hook"),
         ("Dinov2Model", "encoder.layer.1.layer_scale1", "because layer_scale1 has a hook"),
         ("ViTModel", "layers.1.mlp", "because mlp has a hook"),
     ],

@@ -10,7 +10,6 @@ from riffle8.models.call import Operand, first_result, parameter_names
 from riffle8.models.encoder_layer import Sublayer, Visibility
 from riffle8.ops.add_layernorm_quantize import add_layernorm_quantize
 from riffle8.ops.target import Target
-from riffle8.runtime.padded_graphs import PaddedGraphs
 
 
 class Encoder(nn.Module):
@@ -35,7 +34,7 @@ class Encoder(nn.Module):
         self._joins = [n and n._replace(x_gain=g) for n, g in zip(joins, gains, strict=True)]
         self._last_gain = gains[-1]
         projections = [each for part in self._parts for each in (part.inputs, part.output)]
-        self.graphs = PaddedGraphs() if all(each.keeps_rows_apart for each in projections) else None
+        self.keeps_rows_apart = all(each.keeps_rows_apart for each in projections)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         names = parameter_names(self._layers[0].__class__)
@@ -48,8 +47,7 @@ class Encoder(nn.Module):
             is_causal = mask is None and self._implies_causal_mask and bool(given.get("is_causal"))
             if bias is not None:
                 mask = bias if mask is None else bias + mask
-            run = self.run
-            x = self.graphs(run, x, mask, is_causal) if self.graphs else run(x, mask, is_causal)
+            x = self.run(x, mask, is_causal)
         return (x,) if self._returns_tuple else x
 
     def _takes(self, x: Tensor, mask: Any) -> bool:

@@ -22,6 +22,7 @@ class EncoderFamily:
     is_post_norm: bool = True  # each norm follows a residual sum; else it leads into its part
     gains: tuple[str, str] | None = None  # which multiply each part's result
     clamps_float16: bool = False
+    ignores_padding: bool = True  # masked tokens at the end of a text change no result
 
 
 _VIT = EncoderFamily(
@@ -32,6 +33,7 @@ _VIT = EncoderFamily(
     mlp=("mlp.fc1", "mlp.activation_fn", "mlp.fc2"),
     norms=("layernorm_before", "layernorm_after"),
     is_post_norm=False,
+    ignores_padding=False,
 )
 _CLIP = replace(
     _VIT,

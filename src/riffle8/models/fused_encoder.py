@@ -3,6 +3,7 @@
 So embeddings, masks, poolers and outputs stay transformers'. The twin shares all other modules.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from riffle8.models.encoder_layer import Sublayer, find_path, read_layer
 from riffle8.models.encoder_trial import verify_layer
 from riffle8.models.planned_forward import PlannedForward, require_plain_stack
 from riffle8.models.projections import shared_weights
+from riffle8.runtime.encoder_graphs import EncoderGraphs
 from riffle8.runtime.watch import why_not_stock
 
 _RECORDED = ("output_hidden_states", "output_attentions")
@@ -28,7 +30,7 @@ _RECORDED = ("output_hidden_states", "output_attentions")
 class _Plan(NamedTuple):
     twin: Any
     layers: list[list[Sublayer] | str]  # or why one is called
-    encoders: list[Encoder]
+    graphs: EncoderGraphs | str  # or why there are none
     parameters: list[Tensor]
     defaults: dict[str, Any]  # from the configuration, which is slow to read
 
@@ -40,12 +42,15 @@ class FusedEncoder(PlannedForward[_Plan]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stack, plan = self.model, self.plan_for_call()
-        if plan is not None and self._takes(plan, args, kwargs):
-            stack = plan.twin
-        return self._class.forward(stack, *args, **kwargs)
-
-    def _takes(self, plan: _Plan, args: tuple, kwargs: dict[str, Any]) -> bool:
         given = dict(zip(parameter_names(self._class), args, strict=False), **kwargs)
+        # Any mistake in the call is left to transformers.
+        if plan is None or len(given) != len(args) + len(kwargs) or not self._takes(plan, given):
+            return self._class.forward(stack, *args, **kwargs)
+        if isinstance(plan.graphs, str):
+            return self._class.forward(plan.twin, **given)
+        return plan.graphs({name: each for name, each in given.items() if each is not None})
+
+    def _takes(self, plan: _Plan, given: dict[str, Any]) -> bool:
         for name in _RECORDED:
             if plan.defaults[name] if given.get(name) is None else given[name]:
                 return False
@@ -90,9 +95,14 @@ class FusedEncoder(PlannedForward[_Plan]):
             own, read = zip(*run, strict=True)
             sublayers = [] if is_called else list(itertools.chain.from_iterable(read))
             joined.extend(own if is_called else [Encoder(own, sublayers, like, **traits)])
-        encoders = [each for each in joined if isinstance(each, Encoder)]
+        graphs: EncoderGraphs | str | None = _obstacle_to_graphs(stack, joined)
+        if graphs is None:
+            mask_dtype = torch.bool if implementation == "sdpa" else like.dtype
+            forward = functools.partial(type(stack).forward, twin)
+            padding = mask_dtype if family.ignores_padding else None
+            graphs = EncoderGraphs(forward, config.hidden_size, padding)
         defaults = {each: getattr(config, each, False) for each in _RECORDED}
-        return _Plan(twin, layers, encoders, parameters, defaults)
+        return _Plan(twin, layers, graphs, parameters, defaults)
 
     def explain(self, plan: _Plan) -> Iterator[tuple[str, str]]:
         path = ENCODER_FAMILIES[self._class.__name__].layers
@@ -102,10 +112,20 @@ class FusedEncoder(PlannedForward[_Plan]):
                 norms = "each residual sum, LayerNorm and quantizer are one kernel"
                 report = "\n".join((*(str(each.part) for each in layer), norms))
             yield f"{path}.{index}", report
-        for encoder in plan.encoders:
-            if encoder.graphs is None:
-                yield path, "small inputs: not captured, as a projection is called or mixes rows"
-            elif failure := encoder.graphs.failure:
-                yield path, f"small inputs: not captured, because {failure}"
-            else:
-                yield path, "small inputs: captured and replayed"
+        if isinstance(plan.graphs, str):
+            yield path, f"small inputs: not captured, because {plan.graphs}"
+        elif plan.graphs.failure:
+            yield path, f"small inputs: some were not captured, because {plan.graphs.failure}"
+        else:
+            yield path, "small inputs: captured and replayed"
+
+
+def _obstacle_to_graphs(stack: nn.Module, joined: nn.ModuleList) -> str | None:
+    for name, module in stack.named_modules():
+        if module is not stack and (reason := why_not_stock(module)):
+            return f"{name} {reason}"
+    if not all(isinstance(each, Encoder) for each in joined):
+        return "a layer is called"
+    if not all(each.keeps_rows_apart for each in joined):
+        return "a projection is called, or shares a scale among tokens"
+    return None

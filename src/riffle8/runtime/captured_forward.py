@@ -23,7 +23,7 @@ from riffle8.runtime.fixed_cache import measure
 from riffle8.runtime.stand_in import StandIn
 from riffle8.runtime.step_graph import StepGraph
 from riffle8.runtime.watch import Watch, foreign_forward, why_not_stock
-from riffle8.tracing import NotCapturableError, is_traced
+from riffle8.tracing import NotCapturableError, is_traced, reason_for
 
 logger = logging.getLogger("riffle8")
 
@@ -170,8 +170,7 @@ class CapturedForward(StandIn):
         try:
             return StepGraph(self.original(model), inputs, name, length)
         except Exception as error:  # a fault of the model's own will recur in the plain call
-            is_refusal = isinstance(error, NotCapturableError)
-            self._failures[form] = str(error) if is_refusal else f"{type(error).__name__}: {error}"
+            self._failures[form] = reason_for(error)
         finally:
             self._watch = Watch(model)  # the first step may have merged weights
         raise NotCapturableError(self._failures[form])

@@ -8,8 +8,8 @@ torch's operators are called again. Tensors that only native kernels see take tu
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ from riffle8.runtime.capture import HostReadGuard
 from riffle8.tracing import NotCapturableError, rehearsal
 
 aten = torch.ops.aten
+ResultT = TypeVar("ResultT", Tensor, tuple[Tensor, ...])
 
 _RAW_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 # Which native calls these make depends on no tensor's values.
@@ -46,13 +47,13 @@ _ZEROS = {aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default}
 _MOST_KEPT_BYTES = 256 << 20
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A function that does what `step` does. It returns the same tensor each time."""
+def capture(step: Callable[[], ResultT], device: torch.device) -> Callable[[], ResultT]:
+    """A function that does what `step` does. It returns the same tensors each time."""
     with rehearsal():
         step()  # whatever it makes only once is made outside the capture
         with _Operators() as operators, _Functions(operators):
             result = step()
-    operators.scratch.pop(result.untyped_storage().data_ptr(), None)
+    operators.pin(_tensors([result]))
     calls = [each for each in operators.noted if isinstance(each, Call)]
     moved, freed = reuse_memory(calls, operators.scratch)
     actions: list[Callable[[], object]] = []
@@ -63,7 +64,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     return functools.partial(_replay, actions, result, kept)
 
 
-def _replay(actions: list[Callable[[], object]], result: Tensor, _kept: list) -> Tensor:
+def _replay(actions: list[Callable[[], object]], result: ResultT, _kept: list) -> ResultT:
     for action in actions:
         action()
     return result
@@ -89,7 +90,7 @@ class _Operators(HostReadGuard):
         kwargs = kwargs or {}
         inputs = list(_tensors([*args, *kwargs.values()]))
         if self._is_paused:
-            self._pin(inputs)
+            self.pin(inputs)
             return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotCapturableError(f"its step calls {func}, which reshapes in place")
@@ -129,10 +130,11 @@ class _Operators(HostReadGuard):
             targets = [each if new else None for each, new in zip(outputs, is_new, strict=True)]
             self.noted.append(functools.partial(_refill, targets, func, args, kwargs))
         if len(self.noted) > count:
-            self._pin(inputs)
+            self.pin(inputs)
         return result
 
-    def _pin(self, tensors: list[Tensor]) -> None:
+    def pin(self, tensors: Iterable[Tensor]) -> None:
+        """They stay where they are."""
         for each in tensors:
             self.scratch.pop(each.untyped_storage().data_ptr(), None)
 
