@@ -18,7 +18,7 @@ class Team {
 
   // All threads or one, never some: libgomp ends the threads that a smaller team leaves out.
   int threads_for(int64_t work, int64_t worth_waking) const {
-    return work < worth_waking ? 1 : size_;
+    return work < (is_held_ ? worth_waking / 8 : worth_waking) ? 1 : size_;  // held, they are awake
   }
 
   // Calls `each(index, thread)` for every index below `count`. Long runs of indices come first,
