@@ -320,6 +320,7 @@ def test_without_a_compiler_the_package_installs_and_info_says_so(tmp_path):
     assert re.search(r"native core +was not built: no C\+\+ compiler was found \(no-such", info)
 
 
+@pytest.mark.matrix
 @needs_core
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizers' runtime")
 def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path):

@@ -8,6 +8,7 @@ import torch
 
 import riffle8 as r8
 from riffle8.backends import BACKENDS
+from riffle8.backends.cpu import core
 from riffle8.ops.definition import forget_plans
 from tests.support import assert_product, kernels, packed_weight
 
@@ -21,7 +22,7 @@ def test_explain_names_the_kernel_and_why_not_the_others():
     w = r8.preshuffle(torch.ones(4, 8).half())
     text = r8.explain(torch.ones(200, 8).half(), w)
     assert "M=200 N=4 K=8" in text
-    assert "runs reference.linear" in text
+    assert f"runs {'cpu.linear_16bit' if core.active() else 'reference.linear'}" in text
     assert "not cpu.linear_widening: takes 8-bit weights" in text
 
 

@@ -11,7 +11,7 @@ import riffle8 as r8
 from riffle8.convert.scheme import SCHEMES
 from riffle8.ops import choice, linear_plan, tuning
 from riffle8.ops.definition import forget_plans
-from riffle8.problem import LinearProblem, QuantizeLinearProblem
+from riffle8.problem import QuantizeLinearProblem
 from riffle8.tools.model_shapes import model_projections
 from riffle8.tools.profile import Workload
 from tests.support import E4M3, assert_product, kernels, packed_weight, tiny_model
@@ -271,12 +271,12 @@ def test_a_write_that_fails_leaves_the_old_entries(monkeypatch):
 
 
 def products_run(model, monkeypatch):
-    """What was chosen for each product of one forward pass over 4 tokens."""
+    """What was chosen for each 8-bit product of one forward pass over 4 tokens."""
     found = []
 
     def noting(problem, *arguments):
         chosen = choice.choose(problem, *arguments)
-        if isinstance(problem, (LinearProblem, QuantizeLinearProblem)):
+        if isinstance(problem, QuantizeLinearProblem) or getattr(problem, "w_block", None):
             found.append(chosen)
         return chosen
 
