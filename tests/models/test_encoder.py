@@ -15,9 +15,10 @@ from transformers import AutoConfig
 
 import riffle8 as r8
 from riffle8.backends.cpu.recording import noting_calls
+from riffle8.compat.transformers_internals import attention_functions
 from riffle8.models.encoder_families import ENCODER_FAMILIES
 from riffle8.runtime import encoder_graphs
-from tests.support import relative_error, same_bits
+from tests.support import fused_pairs, relative_error, same_bits
 from tests.support.fused_pairs import WEIGHT_ONLY, pair_of
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -253,6 +254,68 @@ def test_what_no_row_describes_is_called(changes, reason):
     fused, plain = pair(use_cache=False, **changes)
     assert reason in r8.explain(fused)
     assert_agree(fused, plain, inputs_for(plain))
+
+
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_a_hook_may_bring_gradients_into_a_frozen_model(kind):
+    ids, found = torch.randint(4, 200, (2, 7)), []
+    for model in pair() if kind == "encoder" else fused_pairs.pair():
+        model.requires_grad_(False).enable_input_require_grads()
+        steering = torch.zeros(64, requires_grad=True)
+        assert model(ids)[0].requires_grad
+        model.disable_input_require_grads()
+        layer = (
+            model.encoder.layer[0].output.dense if kind == "encoder" else model.model.layers[0].mlp
+        )
+        layer.register_forward_hook(lambda _, x, y, steering=steering: y + steering)
+        found += torch.autograd.grad(model(ids)[0][..., 0].sum(), steering)
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_an_attention_that_is_registered_later_is_used(kind, monkeypatch):
+    fused, plain = pair() if kind == "encoder" else fused_pairs.pair(use_cache=False)
+    inputs, registered = inputs_for(plain, padded=False), attention_functions()[0]
+    assert_agree(fused, plain, inputs)
+    usual = transformers.AttentionInterface()["sdpa"]
+    monkeypatch.setitem(registered, "sdpa", lambda m, q, *a, **k: usual(m, 3 * q, *a, **k))
+    assert_agree(fused, plain, inputs)
+    assert "its row differs" in r8.explain(fused)
+
+
+def make_causal(model):
+    model.encoder.layer[1].attention.self.is_causal = True
+
+
+def drop_out(model):
+    model.encoder.layer[1].output.dropout.train().p = 1.0
+
+
+def replace_method(model):
+    model.encoder.layer[1].feed_forward_chunk = lambda x: x.tanh()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [make_causal, drop_out, replace_method, lambda model: model.config.update({"is_causal": True})],
+)
+def test_a_change_beside_forward_takes_effect(change):
+    fused, plain = models = pair(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    inputs = inputs_for(plain, padded=False)
+    for options in ({}, {}, {"is_causal": True}, {"is_causal": True}):
+        assert_agree(fused, plain, inputs, **options)
+    for each in models:
+        change(each)
+    for _ in range(2):
+        assert_agree(fused, plain, inputs)
+    assert "not fused" in r8.explain(fused)
+
+
+def test_a_method_that_is_patched_in_its_class_is_called(monkeypatch):
+    fused, plain = pair()
+    monkeypatch.setattr(type(plain.encoder.layer[0]), "feed_forward_chunk", lambda _, x: x.tanh())
+    assert_agree(fused, plain, inputs_for(plain))
+    assert "it runs <lambda>" in r8.explain(fused)
 
 
 def test_a_wrong_row_fails_its_trial(monkeypatch):

@@ -14,7 +14,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from riffle8.backends.reference.rotary import output_gates
 from riffle8.compat.transformers_internals import attention_implementation
 from riffle8.formats import FLOAT_DTYPES
-from riffle8.models.call import Call, NotFusableError, Operand, Place, cache_name, require
+from riffle8.models.call import (
+    Call,
+    NotFusableError,
+    Operand,
+    Place,
+    cache_name,
+    has_dropout,
+    require,
+)
 from riffle8.models.families import Family
 from riffle8.models.merge import Spans
 from riffle8.models.norms import AddNorm, read_norm
@@ -35,6 +43,7 @@ class Attention:
         config = module.config
         require(getattr(config, "clip_qkv", None) is None, "it clamps its projections")
         require(module.is_causal, "it is not causal")
+        require(not (module.training and has_dropout(module)), "it trains with dropout")
         self._module, self._family, self._place, self._device = module, family, place, like.device
         self._read_norms(like)
         names = [f"{each}_proj" for each in ("qkv", "q", "k", "v")]

@@ -13,6 +13,8 @@ from riffle8.ops.target import Target
 from riffle8.runtime.cache import CACHE_NAMES
 from riffle8.runtime.step import Step
 
+_DROPOUT_RATES = ("dropout", "pdrop", "dropout_prob", "drop_prob", "drop_path_rate", "layerdrop")
+
 
 class NotFusableError(Exception):
     """Its text completes "not fused, because"."""
@@ -21,6 +23,14 @@ class NotFusableError(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise NotFusableError(reason)
+
+
+def has_dropout(owner: object) -> bool:
+    """Of a configuration, or of a module without its children."""
+    if isinstance(owner, nn.Dropout):
+        return owner.p > 0
+    rates = (value for name, value in vars(owner).items() if name.endswith(_DROPOUT_RATES))
+    return any(isinstance(each, (int, float)) and each > 0 for each in rates)
 
 
 class Operand(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from riffle8.models.call import NotFusableError, Operand, require
+from riffle8.models.call import NotFusableError, Operand, has_dropout, require
 from riffle8.models.encoder_families import EncoderFamily
 from riffle8.models.projections import Projections, project
 from riffle8.nn.activations import ungated_activation
@@ -69,6 +69,7 @@ def read_layer(
     inputs = [f"{attention}.{find_path(_at(layer, attention), p)}" for p in family.inputs.split()]
     output, up, activation, down = (find_path(layer, each) for each in (family.output, *family.mlp))
     _require_stock(layer, (*inputs, output, up, down))
+    require(not getattr(_at(layer, attention), "is_causal", False), "its attention is causal")
     name = ungated_activation(_at(layer, activation))
     require(name, "its activation is neither a GELU nor SiLU")
     norms = [_read_norm(_at(layer, each), like, family.is_post_norm) for each in family.norms]
@@ -101,6 +102,7 @@ def _require_stock(layer: nn.Module, projections: Sequence[str]) -> None:
     for name, module in layer.named_modules():
         if not f"{name}.".startswith(within):
             require(not (reason := why_not_stock(module)), f"{name or 'it'} {reason}")
+            require(not (module.training and has_dropout(module)), "it trains with dropout")
 
 
 def _read_norm(module: Any, like: Tensor, is_post_norm: bool) -> LayerNorm:

@@ -54,6 +54,8 @@ class FusedEncoder(PlannedForward[_Plan]):
         for name in _RECORDED:
             if plan.defaults[name] if given.get(name) is None else given[name]:
                 return False
+        if given.get("is_causal"):
+            return False
         # Fused kernels promote no types, and record no gradients.
         tensors = itertools.chain(plan.parameters, given.values())
         if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
@@ -64,7 +66,8 @@ class FusedEncoder(PlannedForward[_Plan]):
         config, family = stack.config, ENCODER_FAMILIES[type(stack).__name__]
         parameters = require_plain_stack(stack)
         require(all(each.is_cpu for each in parameters), "encoders have kernels only for a CPU")
-        require(not getattr(config, "is_decoder", False), "it is set up as a decoder")
+        is_decoder = any(getattr(config, each, False) for each in ("is_decoder", "is_causal"))
+        require(not is_decoder, "it is set up as a decoder")
         implementation = attention_implementation(config)
         require(implementation in PAGED_IMPLEMENTATIONS, f"it uses {implementation}")
         like = torch.empty(0, config.hidden_size, dtype=parameters[0].dtype, device="cpu")

@@ -7,25 +7,25 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from riffle8.compat.modules import global_hook_tables
+from riffle8.compat.modules import global_hook_tables, hook_tables
 from riffle8.compat.torch_internals import is_jit_tracing, is_transformed
-from riffle8.models.call import NotFusableError, require
+from riffle8.models.call import NotFusableError, has_dropout, require
 from riffle8.runtime.stand_in import StandIn
-from riffle8.runtime.watch import Watch, foreign_code
+from riffle8.runtime.watch import Watch, foreign_code, why_not_stock
 
 PlanT = TypeVar("PlanT")
 
-_DROPPING = ("dropout", "pdrop", "dropout_prob", "drop_path_rate", "layerdrop")
 _planning = threading.RLock()
 
 
 class PlannedForward(StandIn, Generic[PlanT]):
-    __slots__ = ("_state",)
+    __slots__ = ("_may_add_gradients", "_state")
     method = "forward"
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._state: tuple[Watch, PlanT | str] | None = None
+        self._may_add_gradients = False
 
     def make_plan(self, stack: Any) -> PlanT:
         """Raises NotFusableError. The plan must not hold the stack itself."""
@@ -50,6 +50,11 @@ class PlannedForward(StandIn, Generic[PlanT]):
                 plan: PlanT | str = self.make_plan(self.model)
             except NotFusableError as reason:
                 plan = str(reason)
+            # Even a hook of transformers' own can, as `enable_input_require_grads` makes one.
+            self._may_add_gradients = any(
+                any(hook_tables(each)) or why_not_stock(each, ("peft",))
+                for each in list(self.model.modules())[1:]
+            )
             self._state = Watch(self.model), plan
         return plan
 
@@ -58,7 +63,8 @@ class PlannedForward(StandIn, Generic[PlanT]):
         if torch.compiler.is_compiling() or is_jit_tracing() or is_transformed():
             return None
         plan = self.plan()
-        return None if isinstance(plan, str) else plan
+        is_refused = isinstance(plan, str) or (self._may_add_gradients and torch.is_grad_enabled())
+        return None if is_refused else plan  # type: ignore[return-value]
 
 
 def require_plain_stack(stack: Any) -> list[Tensor]:
@@ -68,8 +74,6 @@ def require_plain_stack(stack: Any) -> list[Tensor]:
     require(not (reason := foreign_code(stack)), f"it {reason}")
     require(not any(each.is_meta for each in parameters), "some of its weights hold no values")
     require(parameters[0].dtype != torch.float64, "it computes in float64")
-    drops = any(rate for name, rate in vars(stack.config).items() if name.endswith(_DROPPING))
-    require(
-        not (drops and any(each.training for each in stack.modules())), "it trains with dropout"
-    )
+    is_training = any(each.training for each in stack.modules())
+    require(not (is_training and has_dropout(stack.config)), "it trains with dropout")
     return parameters

@@ -14,7 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.compat.modules import bare_copy, own_buffers, own_children, own_parameters
-from riffle8.compat.transformers_internals import attention_implementation, set_attention
+from riffle8.compat.transformers_internals import (
+    attention_functions,
+    attention_implementation,
+    set_attention,
+)
 from riffle8.models.attention import PAGED_IMPLEMENTATIONS
 from riffle8.models.sharded_layers import GathersOutput
 
@@ -39,9 +43,9 @@ def difference(actual: Tensor, expected: Tensor) -> str | None:
 
 
 def code_of_module(module: nn.Module) -> tuple:
-    """All the functions and classes in the source of its class."""
-    members = vars(sys.modules[type(module).__module__]).values()
-    return tuple(each for each in members if callable(each))
+    """All the functions and classes in the source of its class, and the registered attentions."""
+    tables = vars(sys.modules[type(module).__module__]), *attention_functions()
+    return tuple(each for table in tables for each in table.values() if callable(each))
 
 
 def kind_of(layer: nn.Module) -> Hashable:

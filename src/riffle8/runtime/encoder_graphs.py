@@ -101,7 +101,7 @@ class EncoderGraphs:
         if _MASK in shapes and shapes[_MASK] != shapes.get(ids):
             return None
         is_text = len(shape := shapes.get(ids, ())) == 2 and set(shapes.values()) == {shape}
-        if self._mask_dtype and is_text and shapes.keys() <= _PADDED:
+        if self._mask_dtype and is_text and 0 not in shape and shapes.keys() <= _PADDED:
             return dict.fromkeys((*shapes, _MASK), (shape[0], padded_length(shape[1])))
         # transformers would look at a mask's values, which no graph does again.
         return shapes if shapes.pop(_MASK, None) is None or tensors[_MASK].all() else None

@@ -108,6 +108,8 @@ def why_not_stock(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
     forward = vars(module).get("forward")
     if forward is not None and not isinstance(forward, StandIn):
         return "has had its forward replaced"
+    if name := next((each for each in _methods_called(type(module)) if each in vars(module)), None):
+        return f"has had its {name} replaced"
     return foreign_code(module, also)
 
 
@@ -119,7 +121,20 @@ def foreign_code(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
 
 def foreign_forward(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
     """The same, where a subclass that only inherits its `forward` does not count."""
-    return _first_foreign(_code_of(type(module).forward, set()), also)
+    kind, seen = type(module), set[str]()
+    methods = (getattr(kind, name) for name in ("forward", *_methods_called(kind)))
+    return _first_foreign(chain.from_iterable(_code_of(each, seen) for each in methods), also)
+
+
+def _methods_called(kind: Any) -> list[str]:
+    """By a `forward` of transformers', such as BERT's `feed_forward_chunk`."""
+    forward = unwrapped(kind.forward)
+    if not (inspect.isfunction(forward) and forward.__module__.startswith("transformers.models.")):
+        return []
+    names = forward.__code__.co_names
+    return [
+        each for each in names if each != "forward" and inspect.isfunction(vars(kind).get(each))
+    ]
 
 
 def _first_foreign(code: Iterable[tuple[str, str]], also: tuple[str, ...]) -> str | None:
