@@ -28,8 +28,7 @@ test: $(VENV)/.installed
 
 test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_DIR)/.installed
 	$(PYTEST) --matrix -m matrix
-	$(PYTEST) --emulate-arm tests/ops tests/test_rotation.py tests/backends/test_cpu_core.py \
-		-k 'not (batch=40 or long_k)'
+	$(PYTEST) --emulate-arm tests/ops tests/test_rotation.py tests/backends/test_cpu_core.py
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
 		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
 	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)

@@ -337,6 +337,7 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
         "-m",
         "tests.support.ragged_shapes",
         tmp_path,
+        *(each.name for each in instruction_sets),
         LD_PRELOAD=f"{runtime} libstdc++.so.6",  # or the runtime cannot intercept torch's throws
         ASAN_OPTIONS="detect_leaks=0",
     )
@@ -350,13 +351,12 @@ def test_a_clang_build_brings_no_openmp_of_its_own(tmp_path, monkeypatch):
     if shutil.which("clang++") is None:
         pytest.skip("needs clang++")
     monkeypatch.setenv("CXX", "clang++")
-    instruction_sets = [each for each in build.INSTRUCTION_SETS if each.name in installed_cores()]
     build.compile_library(tmp_path / build.LIBRARY, ["-Wall", "-Werror"])
     imports = subprocess.check_output(["nm", "-Du", tmp_path / build.LIBRARY], text=True)
     assert "malloc" in imports
     assert not re.search("omp|kmp", imports, re.IGNORECASE)
-    output = run_python("-m", "tests.support.ragged_shapes", tmp_path)
-    assert output.splitlines() == [f"{each.name} {EVERY_KERNEL}" for each in instruction_sets]
+    output = run_python("-m", "tests.support.ragged_shapes", tmp_path, *installed_cores())
+    assert output.splitlines() == [f"{name} {EVERY_KERNEL}" for name in installed_cores()]
 
 
 @pytest.mark.matrix

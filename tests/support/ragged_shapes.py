@@ -161,10 +161,10 @@ def check_kernels(core, cases):
         check_decoding()
 
 
-def main(folder):
+def main(folder, names):
     torch.set_num_threads(2)
     cases = reference_cases()
-    for core in core_builds.load(folder):
+    for core in (each for each in core_builds.load(folder) if each.isa in names):
         counting = CountingCore(core.library, core.isa)
         check_kernels(counting, cases)
         with use_core(counting):
@@ -173,4 +173,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])
