@@ -18,7 +18,7 @@ MODEL_TESTS := tests/models tests/runtime tests/compat tests/nn tests/convert te
 	tests/checkpoints/test_load.py tests/checkpoints/test_hub.py tests/cli/test_chat.py \
 	tests/cli/test_serve.py
 
-.PHONY: demo test test-matrix check-gpu check-gpu-memory lint
+.PHONY: demo test test-matrix test-isas check-gpu check-gpu-memory lint
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
@@ -28,10 +28,16 @@ test: $(VENV)/.installed
 
 test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_DIR)/.installed
 	$(PYTEST) --matrix -m matrix
-	$(PYTEST) --emulate-arm tests/ops tests/test_rotation.py tests/backends/test_cpu_core.py
+	$(PYTEST) --emulate-arm tests/ops tests/test_rotation.py tests/backends/test_cpu_core.py \
+		--ignore tests/ops/test_attend.py
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
 		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
 	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)
+
+# The x86 instruction sets that this processor lacks, and all of Arm's tests. It takes long.
+test-isas: $(VENV)/.installed
+	$(PYTEST) --emulate-isas --matrix tests/ops tests/backends/test_cpu_core.py
+	$(PYTEST) --emulate-arm tests/ops/test_attend.py
 
 # In the active environment, since PyPI has no ROCm build of torch. It profiles even if tests fail.
 check-gpu:

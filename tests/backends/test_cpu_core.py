@@ -323,7 +323,7 @@ def test_without_a_compiler_the_package_installs_and_info_says_so(tmp_path):
 @pytest.mark.matrix
 @needs_core
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizers' runtime")
-def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path, request):
     compiler = (os.environ.get("CXX") or "c++").split()
     if shutil.which(compiler[0]) is None:
         pytest.skip("needs a compiler")
@@ -331,6 +331,8 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
     if not os.path.isabs(runtime):
         pytest.skip("needs GCC's AddressSanitizer")
     instruction_sets = core_builds.runnable_sets()
+    if not request.config.getoption("--emulate-isas"):
+        instruction_sets = [each for each in instruction_sets if each.name in installed_cores()]
     flags = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     core_builds.build(tmp_path, instruction_sets, flags)
     output = run_python(
