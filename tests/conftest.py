@@ -160,6 +160,14 @@ def target(request, cores):
 
 
 @pytest.fixture
+def on_cpu(target):
+    """`target`, for an operation that has no GPU kernel."""
+    if target.device != "cpu" or target.emulated:
+        pytest.skip("has no GPU kernel")
+    return target
+
+
+@pytest.fixture
 def riffle8(monkeypatch, capsys):
     """Runs the command, and gives its status, standard output and standard error."""
 

@@ -24,13 +24,6 @@ each_dtype = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def on_cpu(target):
-    if target.device != "cpu" or target.emulated:
-        pytest.skip("these have no GPU kernels")
-    return target
-
-
 @each_dtype
 @pytest.mark.parametrize("columns", [5, 384, 1100])
 @pytest.mark.parametrize("kind", ["alone", "pre-norm", "post-norm", "scaled"])

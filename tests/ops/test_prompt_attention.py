@@ -21,13 +21,6 @@ CASES = [
 ]
 
 
-@pytest.fixture
-def on_cpu(target):
-    if target.device != "cpu" or target.emulated:
-        pytest.skip("on a GPU, torch's attention takes a prompt")
-    return target
-
-
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_against_float64(on_cpu, case):
     inputs = case.inputs()

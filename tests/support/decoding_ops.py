@@ -17,8 +17,16 @@ from riffle8.problem import DeltaHeads, Heads
 from tests.support import exact_rotation
 
 
+class Case:
+    """A dataclass whose name in a test's id is the fields that differ from their defaults."""
+
+    def __str__(self):
+        changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
+        return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed)
+
+
 @dataclasses.dataclass(frozen=True)
-class HeadCase:
+class HeadCase(Case):
     batch: int = 2
     key_heads: int = 2
     group: int = 3
@@ -29,10 +37,6 @@ class HeadCase:
     normalizes_values: bool = False
     pairs_neighbours: bool = False
     gated: bool = False
-
-    def __str__(self):
-        changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
-        return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed)
 
     def floats(self, device, *shape):
         return torch.randn(shape).to(device, self.dtype)

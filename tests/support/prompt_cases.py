@@ -4,11 +4,13 @@ import dataclasses
 
 import torch
 
+from tests.support.decoding_ops import Case
+
 HIDINGS = ("nothing", "causal", "padding", "flags", "bias")
 
 
 @dataclasses.dataclass(frozen=True)
-class PromptCase:
+class PromptCase(Case):
     batch: int = 2
     key_heads: int = 2
     group: int = 3
@@ -19,10 +21,6 @@ class PromptCase:
     hiding: str = "causal"
     softcap: float | None = None
     sinks: bool = False
-
-    def __str__(self):
-        changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
-        return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed)
 
     def inputs(self):
         """The operation's arguments. Queries and values lie in wider matrices, token by token."""

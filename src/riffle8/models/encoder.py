@@ -19,13 +19,13 @@ class Encoder(nn.Module):
         self,
         layers: Sequence[Any],
         sublayers: Sequence[Sublayer],
-        like: Tensor,
+        dtype: torch.dtype,
         *,
         implies_causal_mask: bool,
         returns_tuple: bool,
     ) -> None:
         super().__init__()
-        self._layers, self._like = tuple(layers), like
+        self._layers, self._dtype = tuple(layers), dtype
         self._implies_causal_mask, self._returns_tuple = implies_causal_mask, returns_tuple
         self._parts = [each.part for each in sublayers]
         # A join leads into each part, and one more follows the last.
@@ -51,7 +51,7 @@ class Encoder(nn.Module):
         return (x,) if self._returns_tuple else x
 
     def _takes(self, x: Tensor, mask: Any) -> bool:
-        if type(x) is not Tensor or x.dim() != 3 or not x.numel() or x.dtype != self._like.dtype:
+        if type(x) is not Tensor or x.dim() != 3 or not x.numel() or x.dtype != self._dtype:
             return False
         # Eager attention would add a mask of flags to its logits.
         kinds = (x.dtype, torch.bool) if self._implies_causal_mask else (x.dtype,)
@@ -67,7 +67,7 @@ class Encoder(nn.Module):
                 target = part.inputs.target or floats
                 codes, scale, residual = add_layernorm_quantize(x, residual, join, target)
                 operand = Operand(codes, scale)
-            x = part(operand, self._like, visibility)
+            x = part(operand, self._dtype, visibility)
         if (join := self._joins[-1]) is not None:
             return add_layernorm_quantize(x, residual, join, floats)[0]
         return torch.add(x if self._last_gain is None else x * self._last_gain, residual)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from riffle8.models.call import NotFusableError, Operand, has_dropout, require
@@ -28,15 +29,15 @@ class SelfAttention:
         self._size = getattr(module, "head_dim", None) or module.attention_head_size
         self._scale = getattr(module, "scaling", getattr(module, "scale", self._size**-0.5))
 
-    def __call__(self, x: Operand, like: Tensor, visibility: Visibility) -> Tensor:
-        projected, spans = self.inputs(x, like.dtype)
+    def __call__(self, x: Operand, dtype: torch.dtype, visibility: Visibility) -> Tensor:
+        projected, spans = self.inputs(x, dtype)
         queries, keys, values = (
             projected.narrow(2, *span).unflatten(2, (-1, self._size)).transpose(1, 2)
             for span in spans
         )
         mask, is_causal = visibility
         y = prompt_attention(queries, keys, values, mask, None, self._scale, None, is_causal)
-        return self.output(Operand(y), like.dtype)[0]
+        return self.output(Operand(y), dtype)[0]
 
     def __str__(self) -> str:
         return f"attention: {self.inputs.describe('q, k and v')}; attending is one kernel"
@@ -46,10 +47,10 @@ class PlainMlp:
     def __init__(self, inputs: Projections, activation: str, output: Projections) -> None:
         self.inputs, self._activation, self.output = inputs, activation, output
 
-    def __call__(self, x: Operand, like: Tensor, visibility: Visibility) -> Tensor:
-        target = self.output.target or Target.floats(like.dtype)
-        y = gelu_quantize(self.inputs(x, like.dtype)[0], target, self._activation)
-        return self.output(Operand(*y), like.dtype)[0]
+    def __call__(self, x: Operand, dtype: torch.dtype, visibility: Visibility) -> Tensor:
+        target = self.output.target or Target.floats(dtype)
+        y = gelu_quantize(self.inputs(x, dtype)[0], target, self._activation)
+        return self.output(Operand(*y), dtype)[0]
 
     def __str__(self) -> str:
         return f"MLP: {self._activation} and quantizing are one kernel"

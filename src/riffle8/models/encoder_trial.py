@@ -11,7 +11,7 @@ from riffle8.models.call import NotFusableError, first_result, parameter_names
 from riffle8.models.encoder import Encoder
 from riffle8.models.encoder_families import EncoderFamily
 from riffle8.models.encoder_layer import read_layer
-from riffle8.models.twins import Twins, code_of_module, difference, in_own_thread, kind_of
+from riffle8.models.twins import Twins, code_of_module, difference, kind_of, verdict_for
 
 _TOKENS = 7
 _verdicts: dict[Hashable, bool | str] = {}
@@ -20,11 +20,7 @@ _verdicts: dict[Hashable, bool | str] = {}
 def verify_layer(layer: nn.Module, family: EncoderFamily, config: Any) -> bool:
     """Whether the layer returns a tuple."""
     key = family, attention_implementation(config), kind_of(layer), code_of_module(layer)
-    if key not in _verdicts:
-        _verdicts[key] = in_own_thread(_try, layer, family, config)
-    if isinstance(verdict := _verdicts[key], str):
-        raise NotFusableError(verdict)
-    return verdict
+    return verdict_for(_verdicts, key, lambda: _try(layer, family, config))
 
 
 @torch.no_grad()
@@ -39,7 +35,7 @@ def _try(layer: Any, family: EncoderFamily, config: Any) -> bool | str:
         }
         expected = twin(x, **biases)
         sublayers = read_layer(twin, family, x, set())
-        encoder = Encoder([], sublayers, x, implies_causal_mask=False, returns_tuple=False)
+        encoder = Encoder([], sublayers, x.dtype, implies_causal_mask=False, returns_tuple=False)
         actual = encoder.run(x, sum(biases.values()) if biases else None, False)  # type: ignore[arg-type]
     except NotFusableError as reason:
         return str(reason)

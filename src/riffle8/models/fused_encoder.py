@@ -22,7 +22,7 @@ from riffle8.models.encoder_trial import verify_layer
 from riffle8.models.planned_forward import PlannedForward, require_plain_stack
 from riffle8.models.projections import shared_weights
 from riffle8.runtime.encoder_graphs import EncoderGraphs
-from riffle8.runtime.watch import why_not_stock
+from riffle8.runtime.watch import first_not_stock, why_not_stock
 
 _RECORDED = ("output_hidden_states", "output_attentions")
 
@@ -97,7 +97,7 @@ class FusedEncoder(PlannedForward[_Plan]):
         for is_called, run in itertools.groupby(pairs, lambda pair: isinstance(pair[1], str)):
             own, read = zip(*run, strict=True)
             sublayers = [] if is_called else list(itertools.chain.from_iterable(read))
-            joined.extend(own if is_called else [Encoder(own, sublayers, like, **traits)])
+            joined.extend(own if is_called else [Encoder(own, sublayers, like.dtype, **traits)])
         graphs: EncoderGraphs | str | None = _obstacle_to_graphs(stack, joined)
         if graphs is None:
             mask_dtype = torch.bool if implementation == "sdpa" else like.dtype
@@ -124,9 +124,8 @@ class FusedEncoder(PlannedForward[_Plan]):
 
 
 def _obstacle_to_graphs(stack: nn.Module, joined: nn.ModuleList) -> str | None:
-    for name, module in stack.named_modules():
-        if module is not stack and (reason := why_not_stock(module)):
-            return f"{name} {reason}"
+    if reason := first_not_stock(stack):
+        return reason
     if not all(isinstance(each, Encoder) for each in joined):
         return "a layer is called"
     if not all(each.keeps_rows_apart for each in joined):

@@ -15,7 +15,7 @@ from riffle8.compat.transformers_internals import attention_implementation
 from riffle8.models.call import NotFusableError, cache_name
 from riffle8.models.decoder import Decoder
 from riffle8.models.families import Family
-from riffle8.models.twins import Twins, code_of_module, difference, in_own_thread, kind_of
+from riffle8.models.twins import Twins, code_of_module, difference, kind_of, verdict_for
 
 _TOKENS = 7
 _FAR = 100_000  # a position past what models are first trained on
@@ -34,13 +34,9 @@ def verify(stack: Any, family: Family) -> Verdict:
     kinds = [kind_of(layer) for layer in stack.layers]
     settings = stack.config.to_json_string(use_diff=False), attention_implementation(stack.config)
     key = family, settings, frozenset(kinds), code_of_module(stack)
-    if key not in _verdicts:
-        kinds = list(zip(kinds, getattr(stack.config, "layer_types", None) or kinds, strict=False))
-        depth = 1 + max(map(kinds.index, kinds), default=0)
-        _verdicts[key] = in_own_thread(_try, stack, family, depth)
-    if isinstance(verdict := _verdicts[key], str):
-        raise NotFusableError(verdict)
-    return verdict
+    kinds = list(zip(kinds, getattr(stack.config, "layer_types", None) or kinds, strict=False))
+    depth = 1 + max(map(kinds.index, kinds), default=0)
+    return verdict_for(_verdicts, key, lambda: _try(stack, family, depth))
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ from riffle8.compat.transformers_internals import (
     set_attention,
 )
 from riffle8.models.attention import PAGED_IMPLEMENTATIONS
+from riffle8.models.call import NotFusableError
 from riffle8.models.sharded_layers import GathersOutput
 
 ResultT = TypeVar("ResultT")
@@ -28,10 +29,17 @@ _TOLERANCE = 1e-3  # of a token's hidden state; float32 leaves about 1e-6
 _WINDOW = 4
 
 
-def in_own_thread(run: Callable[..., ResultT], *arguments: Any) -> ResultT:
-    """Which has none of the caller's modes, autocast or choice of backend."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run, *arguments).result()
+def verdict_for(
+    verdicts: dict[Hashable, ResultT | str], key: Hashable, trial: Callable[[], ResultT | str]
+) -> ResultT:
+    """The trial runs once for a key. A text for its result is the reason not to fuse."""
+    if key not in verdicts:
+        # A thread of its own has none of the caller's modes, autocast or choice of backend.
+        with ThreadPoolExecutor(1) as pool:
+            verdicts[key] = pool.submit(trial).result()
+    if isinstance(verdict := verdicts[key], str):
+        raise NotFusableError(verdict)
+    return verdict
 
 
 def difference(actual: Tensor, expected: Tensor) -> str | None:

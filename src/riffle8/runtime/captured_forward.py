@@ -22,7 +22,7 @@ from riffle8.runtime.cache import CACHE_NAMES
 from riffle8.runtime.fixed_cache import measure
 from riffle8.runtime.stand_in import StandIn
 from riffle8.runtime.step_graph import StepGraph
-from riffle8.runtime.watch import Watch, foreign_forward, why_not_stock
+from riffle8.runtime.watch import Watch, first_not_stock, foreign_forward
 from riffle8.tracing import NotCapturableError, is_traced, reason_for
 
 logger = logging.getLogger("riffle8")
@@ -275,8 +275,5 @@ def _obstacle_in(model: Any) -> str | None:
         return "every module has a hook"
     if reason := foreign_forward(model):
         return f"it {reason}"
-    for name, module in model.named_modules():
-        # A replay would call no hook, and other code may do what a capture does not see.
-        if module is not model and (reason := why_not_stock(module, also=("peft",))):
-            return f"{name} {reason}"
-    return None
+    # A replay would call no hook, and other code may do what a capture does not see.
+    return first_not_stock(model, also=("peft",))

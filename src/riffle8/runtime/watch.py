@@ -113,6 +113,14 @@ def why_not_stock(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
     return foreign_code(module, also)
 
 
+def first_not_stock(model: nn.Module, also: tuple[str, ...] = ()) -> str | None:
+    """The name of a module within `model` that is not stock, and the reason."""
+    for name, module in model.named_modules():
+        if module is not model and (reason := why_not_stock(module, also)):
+            return f"{name} {reason}"
+    return None
+
+
 def foreign_code(module: nn.Module, also: tuple[str, ...] = ()) -> str | None:
     """What its class runs that is not from torch, transformers or one of these packages."""
     own_class = type(module).__name__, type(module).__module__
@@ -129,12 +137,16 @@ def foreign_forward(module: nn.Module, also: tuple[str, ...] = ()) -> str | None
 def _methods_called(kind: Any) -> list[str]:
     """By a `forward` of transformers', such as BERT's `feed_forward_chunk`."""
     forward = unwrapped(kind.forward)
-    if not (inspect.isfunction(forward) and forward.__module__.startswith("transformers.models.")):
+    if not _is_model_code(forward):
         return []
     names = forward.__code__.co_names
     return [
         each for each in names if each != "forward" and inspect.isfunction(vars(kind).get(each))
     ]
+
+
+def _is_model_code(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__module__.startswith("transformers.models.")
 
 
 def _first_foreign(code: Iterable[tuple[str, str]], also: tuple[str, ...]) -> str | None:
@@ -152,7 +164,7 @@ def _code_of(function: Any, seen: set[str]) -> Iterator[tuple[str, str]]:
     )
     yield getattr(function, "__name__", type(function).__name__), origin
     function = unwrapped(function)
-    if inspect.isfunction(function) and function.__module__.startswith("transformers.models."):
+    if _is_model_code(function):
         for name in set(function.__code__.co_names) - seen:
             seen.add(name)
             named = function.__globals__.get(name)
