@@ -198,8 +198,8 @@ def graphs(monkeypatch):
     """Counts captures and replays, on a GPU and on a CPU."""
     counts = SimpleNamespace(captured=0, replayed=0)
 
-    def counting(real, step, device):
-        replay = real(step, device)
+    def counting(real, *arguments):
+        replay = real(*arguments)
         counts.captured += 1
 
         def counted():

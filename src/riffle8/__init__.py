@@ -12,9 +12,11 @@ from riffle8.convert.dequantize_model import dequantize_model
 from riffle8.convert.quantize_model import quantize_model
 from riffle8.convert.scheme import Scheme
 from riffle8.functional import (
+    add_layernorm_quantize,
     add_rmsnorm_quantize,
     compute_scale,
     from_codes,
+    gelu_quantize,
     grouped_linear,
     linear,
     preshuffle,
@@ -47,6 +49,7 @@ __all__ = [
     "PackedTensor",
     "Riffle8Config",
     "Scheme",
+    "add_layernorm_quantize",
     "add_rmsnorm_quantize",
     "capabilities",
     "compare",
@@ -55,6 +58,7 @@ __all__ = [
     "enable",
     "explain",
     "from_codes",
+    "gelu_quantize",
     "generate",
     "grouped_linear",
     "linear",

@@ -5,17 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from riffle8.blocks import Block, BlockLike, check_block
 from riffle8.formats import FORMATS, HALF_DTYPES, Format, dtype_name, resolve_format
 from riffle8.hardware import uses_fnuz
 from riffle8.layouts import layout_named
+from riffle8.ops import add_layernorm_quantize as layernorm_ops
 from riffle8.ops import add_rmsnorm_quantize as norm_ops
+from riffle8.ops import gelu_quantize as gelu_ops
 from riffle8.ops import grouped_linear as grouped_ops
 from riffle8.ops import linear as linear_ops
 from riffle8.ops import quantize as quantize_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
 from riffle8.ops.arguments import check_float_dtype, check_tensor, finite_number, given_scale
+from riffle8.ops.quantize_input import quantize_input, target_apart
 from riffle8.ops.storage import Storage, plain_storage
 from riffle8.ops.target import Target
 from riffle8.rotation import check_rotation
@@ -229,8 +233,7 @@ def add_rmsnorm_quantize(
     """
     x = _values(x)
     target = Target.checked(x, _format(dtype, x), block, scale, amax_limit, rotation)
-    residual = None if residual is None else _values(residual, "residual").detach()
-    smooth = None if smooth is None else _values(smooth, "smooth").detach()
+    residual, smooth = _detached(residual, "residual"), _detached(smooth, "smooth")
     norm = norm_ops.Norm(
         _values(weight, "weight").detach(),
         finite_number("eps", eps, least=0.0),
@@ -239,6 +242,50 @@ def add_rmsnorm_quantize(
     )
     codes, scales, total = norm_ops.add_rmsnorm_quantize(x.detach(), residual, norm, target)
     return PackedTensor(plain_storage(codes, scales, target.block, rotation), x.dtype), total
+
+
+def add_layernorm_quantize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    dtype: str | torch.dtype = "fp8",
+    block: BlockLike = "row",
+    *,
+    modulation: tuple[Tensor, Tensor] | None = None,
+    post_norm: bool = False,
+    scale: float | Tensor | None = None,
+    amax_limit: float | None = None,
+    rotation: int | None = None,
+) -> tuple[PackedTensor, Tensor]:
+    """`(quantize(y), h)` for `h = x + residual` and `y = layer_norm(h) * weight + bias`.
+
+    It takes one pass over memory. The rest is as in `quantize`.
+
+    modulation: a diffusion block's `(scale, shift)`, which make `y * (1 + scale) + shift`. For x
+        `[B, T, K]`, both are `[B, 1, K]`, `[1, 1, K]` or `[B, T, K]`.
+    post_norm: return y in x's dtype in place of h, as the next residual of a post-norm layer.
+    """
+    x = _values(x)
+    target = Target.checked(x, _format(dtype, x), block, scale, amax_limit, rotation)
+    stretch = shift = None
+    if modulation is not None:
+        if not isinstance(modulation, (tuple, list)) or len(modulation) != 2:
+            raise TypeError("modulation must be a pair of tensors, (scale, shift)")
+        stretch, shift = (_values(each, "each part of modulation").detach() for each in modulation)
+    norm = layernorm_ops.LayerNorm(
+        _detached(weight, "weight"),
+        _detached(bias, "bias"),
+        finite_number("eps", eps, least=0.0),
+        bool(post_norm),
+        stretch=stretch,
+        shift=shift,
+    )
+    codes, scales, carried = layernorm_ops.add_layernorm_quantize(
+        x.detach(), _detached(residual, "residual"), norm, target
+    )
+    return PackedTensor(plain_storage(codes, scales, target.block, rotation), x.dtype), carried
 
 
 def silu_mul_quantize(
@@ -258,6 +305,26 @@ def silu_mul_quantize(
     return PackedTensor(plain_storage(codes, scales, target.block, rotation), gate.dtype)
 
 
+def gelu_quantize(
+    x: Tensor,
+    dtype: str | torch.dtype = "fp8",
+    block: BlockLike = "row",
+    *,
+    approximate: str = "none",
+    scale: float | Tensor | None = None,
+    amax_limit: float | None = None,
+    rotation: int | None = None,
+) -> PackedTensor:
+    """`quantize(gelu(x))`, computed in float32 and in one pass. `approximate` is torch's."""
+    x = _values(x)
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
+    target = Target.checked(x, _format(dtype, x), block, scale, amax_limit, rotation)
+    activation = "gelu_tanh" if approximate == "tanh" else "gelu"
+    codes, scales = gelu_ops.gelu_quantize(x.detach(), target, activation)
+    return PackedTensor(plain_storage(codes, scales, target.block, rotation), x.dtype)
+
+
 def multiply(
     x: Tensor,
     weight: Storage,
@@ -266,9 +333,12 @@ def multiply(
     fast_accum: bool = False,
 ) -> Tensor:
     """`linear` with a float result, for callers that already hold the weight's storage."""
-    operand, scale, block = _operand(x, weight)
+    operand, scale, block = (x, None, None) if type(x) is Tensor else _operand(x, weight)
     if bias is not None and type(bias) is not torch.nn.Parameter:
         bias = _values(bias, "bias")
+    if is_compiling() and scale is None and (target := target_apart(operand, weight, bias)):
+        operand, scale = quantize_input(operand, target)
+        scale, block = target.for_product(operand, scale)
     return linear_ops.linear(operand, scale, block, weight, bias, out_dtype or x.dtype, fast_accum)
 
 
@@ -310,6 +380,10 @@ def _operand(x: Tensor, weight: Storage) -> tuple[Tensor, Tensor | None, Block |
 
 def _values(x: Tensor, name: str = "x") -> Tensor:
     return x.dequantize(x.dtype) if isinstance(x, PackedTensor) else check_tensor(name, x)
+
+
+def _detached(x: Tensor | None, name: str) -> Tensor | None:
+    return None if x is None else _values(x, name).detach()
 
 
 def _packed(name: str, value: object) -> PackedTensor:

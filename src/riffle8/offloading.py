@@ -32,7 +32,7 @@ def parked(tensor: TensorT, device: torch.device) -> TensorT:
 def carried(q: PackedTensor, device: torch.device, non_blocking: bool) -> Storage:
     """A copy of q's storage on `device`. If that needs another layout, q takes it too, once."""
     stored = storage_of(q)
-    moved = _copied(stored, device, non_blocking)
+    moved = stored.copied_to(device, non_blocking)
     if device.type in _STORES or not stored.spec.auto or _suits(stored, device):
         return moved
     moved = moved.packed_as(None)
@@ -45,12 +45,6 @@ def carried(q: PackedTensor, device: torch.device, non_blocking: bool) -> Storag
 
 def pinned(stored: Storage) -> Storage:
     return stored._replace(**{name: each.pin_memory() for name, each in _tensors(stored).items()})  # type: ignore[arg-type]
-
-
-def _copied(stored: Storage, device: torch.device, non_blocking: bool) -> Storage:
-    tensors = _tensors(stored).items()
-    copies = {name: each.to(device, non_blocking=non_blocking, copy=True) for name, each in tensors}
-    return stored._replace(**copies)  # type: ignore[arg-type]
 
 
 def _tensors(stored: Storage) -> dict[str, Tensor]:

@@ -247,7 +247,9 @@ class SiluQuantizeProblem(_QuantizeVariant):
 class LayerNormQuantizeProblem(_QuantizeVariant):
     """Adding a residual, normalizing each row to zero mean and unit variance, and quantizing."""
 
+    dtypes: tuple[torch.dtype | None, ...]  # of the LayerNormOperands; None where there is none
     carries_normalized: bool  # to the next residual, as a post-norm layer does; else the sum
+    modulated_rows: int = 1  # how many consecutive rows share a stretch and a shift
 
     def __str__(self) -> str:
         return f"add, layer-normalize and {self.quantize}"

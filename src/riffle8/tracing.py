@@ -45,3 +45,12 @@ def is_traced(tensor: torch.Tensor) -> bool:
         or count_dispatch_modes() > 0
         or is_jit_tracing()
     )
+
+
+def concrete(number: float | None) -> float | None:
+    """`torch.compile(dynamic=True)` makes a symbol of each float. The graph then holds for this."""
+    if number is None or not torch.compiler.is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)

@@ -11,6 +11,7 @@ import torch
 
 import riffle8 as r8
 from riffle8.backends import BACKENDS
+from riffle8.compat.triton_parameters import parameter_sizes
 from riffle8.formats import FORMATS
 from riffle8.layouts import HOPPER
 from riffle8.problem import (
@@ -19,8 +20,10 @@ from riffle8.problem import (
     DeltaHeads,
     DeltaProblem,
     DequantizeProblem,
+    GeluQuantizeProblem,
     GroupedLinearProblem,
     Heads,
+    LayerNormQuantizeProblem,
     LinearProblem,
     NormQuantizeProblem,
     QuantizeLinearProblem,
@@ -102,6 +105,12 @@ CASES = [
         NormQuantizeProblem(rows(1, scaling="none"), BF16, None, True),
         WIDE_LOAD,
     ),
+    (
+        "gpu.add_layernorm_quantize",
+        LayerNormQuantizeProblem(rows(64), (BF16,) * 8, True),
+        WIDE_LOAD,
+    ),
+    ("gpu.gelu_quantize", GeluQuantizeProblem(rotated(8192), "gelu"), WIDE_LOAD),
     ("gpu.quantize", rotated(8192), WIDE_LOAD),
     ("gpu.quantize", rotated(1, 200), SHUFFLE),
     ("gpu.add_rmsnorm_quantize", NormQuantizeProblem(rotated(8192), BF16, None, True), WIDE_LOAD),
@@ -182,9 +191,11 @@ def test_it_compiles_for_sm_90_and_fits(name, problem, instruction, tmp_path):
     assert kernel.declines(problem) is None
     config = kernel.default_config(problem)
     assert config in kernel.configs(problem)
-    binary = kernel.program(problem, config).compile(H100)
+    program = kernel.program(problem, config)
+    binary = program.compile(H100)
     assert re.search(instruction, binary.asm["ptx"])
     assert binary.metadata.shared <= H100.shared_memory
+    assert parameter_sizes(binary, [each.type for each in program.arguments if each])
 
     (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
     command = [knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]

@@ -17,7 +17,7 @@ import riffle8 as r8
 from riffle8.backends.cpu.recording import noting_calls
 from riffle8.compat.transformers_internals import attention_functions
 from riffle8.models.encoder_families import ENCODER_FAMILIES
-from riffle8.runtime import encoder_graphs
+from riffle8.runtime.encoder_graphs import LIMITS, padded_shape
 from tests.support import fused_pairs, relative_error, same_bits
 from tests.support.fused_pairs import WEIGHT_ONLY, pair_of
 
@@ -50,11 +50,16 @@ def tiny_encoder(name="BertModel", **changes):
     return getattr(owner, name)(config).eval()
 
 
-def pair(name="BertModel", scheme=WEIGHT_ONLY, **changes):
-    return pair_of(tiny_encoder(name, **changes), scheme)
+def pair(name="BertModel", scheme=WEIGHT_ONLY, device="cpu", **changes):
+    return pair_of(tiny_encoder(name, **changes), scheme, device)
 
 
-def inputs_for(model, batch=2, tokens=7, padded=True):
+def inputs_for(model, *sizes, **options):
+    found = _cpu_inputs_for(model, *sizes, **options)
+    return {name: each.to(model.device) for name, each in found.items()}
+
+
+def _cpu_inputs_for(model, batch=2, tokens=7, padded=True):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(batch, 3, 12, 12)}
     if model.main_input_name == "input_features":
@@ -84,14 +89,18 @@ def test_every_row_is_tried_here():
 
 @pytest.mark.parametrize("name", STACKS)
 @pytest.mark.parametrize("implementation", [None, "eager"])
-def test_each_row_agrees_with_transformers_called_and_replayed(name, implementation, graphs):
-    fused, plain = pair(name, attn_implementation=implementation)
+def test_each_row_agrees_with_transformers_called_and_replayed(
+    name, implementation, graphs, device
+):
+    fused, plain = pair(name, device=device, attn_implementation=implementation)
     text = r8.explain(fused)
     assert "q, k and v are one product" in text
     assert "not fused" not in text
     for padded, tokens in itertools.product((True, False), (7, 5, 8, 7)):
         assert_agree(fused, plain, inputs_for(plain, tokens=tokens, padded=padded))
-    if name == "SiglipVisionModel":  # torch's own attention in its head reads an 8-bit weight
+    if (
+        name == "SiglipVisionModel" and device == "cpu"
+    ):  # torch's own attention in its head reads an 8-bit weight
         assert "some were not captured" in r8.explain(fused)
     else:  # the text halves of CLIP and SigLIP have a graph for each length, and no padding
         assert (graphs.captured, graphs.replayed) == (1, 1 if "Text" in name else 7)
@@ -133,10 +142,14 @@ def test_a_batch_of_short_texts_is_replayed_a_few_at_a_time(options, graphs, mon
 
 
 def test_lengths_share_a_bounded_number_of_graphs(monkeypatch, graphs):
-    lengths = {tokens: encoder_graphs.padded_length(tokens) for tokens in range(1, 513)}
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    on_gpu = {padded_shape(*each, gpu) for each in itertools.product(range(1, 65), range(1, 513))}
+    small = [(b, tokens) for b, tokens in on_gpu if b * tokens * 1024 <= LIMITS["cuda"].elements]
+    assert len(small) <= LIMITS["cuda"].graphs
+    lengths = {tokens: padded_shape(1, tokens, cpu)[1] for tokens in range(1, 513)}
     assert all(tokens <= each <= max(tokens * 1.25, tokens + 3) for tokens, each in lengths.items())
     assert len(set(lengths.values())) == 24
-    monkeypatch.setattr(encoder_graphs, "_MOST_GRAPHS", 2)
+    monkeypatch.setitem(LIMITS, "cpu", LIMITS["cpu"]._replace(graphs=2))
     fused, plain = pair()
     for tokens in (3, 4, 7, 8, 11, 12, 12, 8, 4):
         assert_agree(fused, plain, inputs_for(plain, tokens=tokens))
@@ -164,9 +177,61 @@ def test_every_way_to_pass_a_text_reaches_its_graph(implementation, graphs):
 
     for positions in (torch.arange(7), torch.arange(7), torch.arange(7) % 4):
         assert_agree(fused, plain, {"input_ids": ids, "position_ids": positions[None]})
-    for _ in range(3):  # padded, these would be more tokens than the model has positions
-        assert_agree(fused, plain, inputs_for(plain, tokens=10))
-    assert "some were not captured, because RuntimeError" in r8.explain(fused)
+
+
+@pytest.mark.parametrize(("name", "positions"), [("BertModel", 10), ("RobertaModel", 12)])
+def test_padding_stops_at_the_last_position(name, positions, graphs, device):
+    fused, plain = pair(name, device=device, max_position_embeddings=positions)
+    for tokens in (9, 10, 9):
+        assert_agree(fused, plain, inputs_for(plain, tokens=tokens, padded=False))
+    assert (graphs.captured, graphs.replayed) == (1, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_batches_share_a_graph_on_a_gpu_whatever_their_streams(implementation, graphs):
+    fused, plain = pair(device="cuda", attn_implementation=implementation)
+    batches = [inputs_for(plain, *size) for size in [(7, 20), (8, 32), (1, 3), (7, 17), (1, 9)] * 2]
+    results = []
+    torch.cuda.synchronize()
+    for inputs in batches:
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            results.append(fused(**inputs))
+    torch.cuda.synchronize()
+    assert (graphs.captured, graphs.replayed) == (2, 8)
+    for actual, inputs in zip(results, batches, strict=True):
+        torch.testing.assert_close(actual, plain(**inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["BertModel", "MPNetModel", "Dinov2Model", "CLIPTextModel"])
+@pytest.mark.parametrize("scheme", ["int8-rotated", "fp8-block"])
+@torch.no_grad()
+def test_8_bit_inputs_on_a_gpu_cost_no_more_accuracy_than_unfused(name, scheme, graphs):
+    exact = tiny_encoder(name).cuda()
+    fused, plain = pair_of(copy.deepcopy(exact).bfloat16(), scheme, "cuda")
+    inputs = inputs_for(plain, batch=5, tokens=19)
+    bound = 1.2 * relative_error(plain(**inputs)[0], exact(**inputs)[0])
+    for _ in range(3):
+        assert relative_error(fused(**inputs)[0], exact(**inputs)[0]) < bound
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_user_may_capture_an_encoder_or_move_it():
+    fused, plain = pair(device="cuda")
+    ids, graph = inputs_for(plain)["input_ids"], torch.cuda.CUDAGraph()
+    for _ in range(2):
+        fused(ids)
+    with torch.cuda.graph(graph):
+        output = fused(ids)
+    ids.random_(4, 200)
+    graph.replay()
+    torch.testing.assert_close(output, plain(ids), rtol=1e-4, atol=1e-4)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert_agree(fused, plain, {"input_ids": ids})
+    for device in ("cpu", "cpu", "cuda", "cuda"):
+        assert_agree(fused.to(device), plain.to(device), {"input_ids": ids.to(device)})
 
 
 def test_a_scale_for_the_whole_input_never_sees_padding(graphs):
@@ -218,8 +283,8 @@ def test_a_hook_is_obeyed_until_it_is_removed(name, path, line):
     assert_agree(fused, plain, inputs)
 
 
-def test_weights_that_change_reach_a_graph():
-    fused, plain = pair()
+def test_weights_that_change_reach_a_graph(device):
+    fused, plain = pair(device=device)
     inputs = inputs_for(plain)
     for _ in range(2):
         assert_agree(fused, plain, inputs)
@@ -326,8 +391,8 @@ def test_a_wrong_row_fails_its_trial(monkeypatch):
     assert_agree(fused, plain, inputs_for(plain))
 
 
-def test_threads_and_modes_may_share_a_model():
-    fused, plain = pair()
+def test_threads_and_modes_may_share_a_model(device):
+    fused, plain = pair(device=device)
     batches = [inputs_for(plain) for _ in range(12)]
     with torch.inference_mode():
         for each in batches[:2]:

@@ -7,7 +7,8 @@ from riffle8.formats import FORMATS
 from riffle8.ops import add_rmsnorm_quantize as norm_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
 from riffle8.ops.target import Target
-from tests.support import E4M3, E4M3_FNUZ, E5M2, assert_same_packed, bits, same_bits
+from tests.support import E4M3, E4M3_FNUZ, E5M2, assert_same_packed, same_bits
+from tests.support.decoding_ops import assert_quantizes
 
 BF16 = torch.bfloat16
 CASES = [
@@ -21,17 +22,6 @@ CASES = [
     (torch.int8, (3, 34816), "row", BF16),
 ]
 each_case = pytest.mark.parametrize(("dtype", "shape", "block", "float_dtype"), CASES, ids=str)
-
-
-def assert_quantizes(q, values, dtype, block, **options):
-    """Scales agree to 1e-5, and at most one code in a thousand is its neighbour instead."""
-    with r8.use_backend("reference"):
-        expected = r8.quantize(values.float(), dtype, block, **options)
-    assert (q.shape, q.block, q.codes.dtype) == (expected.shape, expected.block, dtype)
-    torch.testing.assert_close(q.scale, expected.scale, rtol=1e-5, atol=0)
-    distance = (bits(q.codes).view(torch.int8).int() - bits(expected.codes).view(torch.int8)).abs()
-    assert distance.max() <= 1
-    assert distance.float().mean() <= 1e-3
 
 
 def normalized(h, weight, eps=1e-6):

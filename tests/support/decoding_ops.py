@@ -7,6 +7,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+import riffle8 as r8
 from riffle8.ops import attend as attend_ops
 from riffle8.ops.arguments import form_of
 from riffle8.ops.attend import Scoring, Sight
@@ -14,7 +15,7 @@ from riffle8.ops.gated_delta import gated_delta, plan_delta
 from riffle8.ops.rotary import Angles, HeadInputs
 from riffle8.pages import PAGE_TOKENS, Slab, gathered, page_table
 from riffle8.problem import DeltaHeads, Heads
-from tests.support import exact_rotation
+from tests.support import bits, exact_rotation
 
 
 class Case:
@@ -224,6 +225,17 @@ class AttendingToCodes(Attending):
         held = torch.stack((exact_rotation(stored[0]) + self.mean, stored[1]))
         # On a GPU the softmax's weights are float16, whatever the model's dtype.
         assert_rounded(*self._beside_exact(result, F.pad(held, (0, 0, first, 0))), least=1e-3)
+
+
+def assert_quantizes(q, values, dtype, block, **options):
+    """Scales agree to 1e-5, and at most one code in a thousand is its neighbour instead."""
+    with r8.use_backend("reference"):
+        expected = r8.quantize(values.float(), dtype, block, **options)
+    assert (q.shape, q.block, q.codes.dtype) == (expected.shape, expected.block, dtype)
+    torch.testing.assert_close(q.scale, expected.scale, rtol=1e-5, atol=0)
+    distance = (bits(q.codes).view(torch.int8).int() - bits(expected.codes).view(torch.int8)).abs()
+    assert distance.max() <= 1
+    assert distance.float().mean() <= 1e-3
 
 
 def assert_rounded(actual, exact, least=2e-5):

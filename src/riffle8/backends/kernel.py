@@ -66,13 +66,15 @@ class SiluQuantizeLaunch(Protocol):
 
 
 class LayerNormOperands(NamedTuple):
-    """Tensors are contiguous, 16-byte aligned and of one dtype."""
+    """Tensors are contiguous and 16-byte aligned."""
 
     x: Tensor
     x_gain: Tensor | None  # [K]
     residual: Tensor | None  # like x
-    weight: Tensor  # [K]
+    weight: Tensor | None  # [K]
     bias: Tensor | None  # [K]
+    stretch: Tensor | None  # [rows / modulated_rows, K]: the result is `y * (1 + stretch) + shift`
+    shift: Tensor | None  # like stretch
     carried: Tensor | None  # like x; written with the sum or its normalized form
 
 

@@ -21,6 +21,8 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 can_exchange_data = torch._has_compatible_shallow_copy_type
+# (shape, strides, dtype). It passes by the dispatcher, as Inductor's own code does.
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 

@@ -58,6 +58,8 @@ class Encoder(nn.Module):
         return mask is None or (type(mask) is Tensor and mask.dim() == 4 and mask.dtype in kinds)
 
     def run(self, x: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+        if mask is not None and mask.dtype is torch.bool and not mask.is_cpu:
+            mask = _as_logits(mask, x.dtype)  # which torch's attention would do in every layer
         visibility, floats, residual = Visibility(mask, is_causal), Target.floats(x.dtype), None
         for join, part in zip(self._joins, self._parts, strict=False):
             operand = Operand(x)
@@ -71,3 +73,8 @@ class Encoder(nn.Module):
         if (join := self._joins[-1]) is not None:
             return add_layernorm_quantize(x, residual, join, floats)[0]
         return torch.add(x if self._last_gain is None else x * self._last_gain, residual)  # type: ignore[arg-type]
+
+
+def _as_logits(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
+    return torch.full_like(distinct, -torch.inf, dtype=dtype).masked_fill_(distinct, 0.0)

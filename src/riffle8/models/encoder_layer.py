@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from riffle8.models.call import NotFusableError, Operand, has_dropout, require
@@ -36,7 +37,13 @@ class SelfAttention:
             for span in spans
         )
         mask, is_causal = visibility
-        y = prompt_attention(queries, keys, values, mask, None, self._scale, None, is_causal)
+        if queries.is_cpu:
+            y = prompt_attention(queries, keys, values, mask, None, self._scale, None, is_causal)
+        else:  # torch's kernels lay their result out by token, so it needs no copy
+            y = F.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=is_causal, scale=self._scale
+            )
+            y = y.transpose(1, 2).flatten(2)
         return self.output(Operand(y), dtype)[0]
 
     def __str__(self) -> str:

@@ -21,7 +21,7 @@ from riffle8.models.encoder_layer import Sublayer, find_path, read_layer
 from riffle8.models.encoder_trial import verify_layer
 from riffle8.models.planned_forward import PlannedForward, require_plain_stack
 from riffle8.models.projections import shared_weights
-from riffle8.runtime.encoder_graphs import EncoderGraphs
+from riffle8.runtime.encoder_graphs import EncoderGraphs, Padding
 from riffle8.runtime.watch import first_not_stock, why_not_stock
 
 _RECORDED = ("output_hidden_states", "output_attentions")
@@ -60,17 +60,19 @@ class FusedEncoder(PlannedForward[_Plan]):
         tensors = itertools.chain(plan.parameters, given.values())
         if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
             return False
-        return not torch.is_autocast_enabled("cpu")
+        return not torch.is_autocast_enabled(plan.parameters[0].device.type)
 
     def make_plan(self, stack: Any) -> _Plan:
         config, family = stack.config, ENCODER_FAMILIES[type(stack).__name__]
         parameters = require_plain_stack(stack)
-        require(all(each.is_cpu for each in parameters), "encoders have kernels only for a CPU")
+        device = parameters[0].device
+        require(all(each.device == device for each in parameters), "it lies on several devices")
+        require(device.type in ("cpu", "cuda"), f"riffle8 has no kernels for {device.type}")
         is_decoder = any(getattr(config, each, False) for each in ("is_decoder", "is_causal"))
         require(not is_decoder, "it is set up as a decoder")
         implementation = attention_implementation(config)
         require(implementation in PAGED_IMPLEMENTATIONS, f"it uses {implementation}")
-        like = torch.empty(0, config.hidden_size, dtype=parameters[0].dtype, device="cpu")
+        like = torch.empty(0, config.hidden_size, dtype=parameters[0].dtype, device=device)
         clamps = family.clamps_float16 and like.dtype is torch.float16
         require(not clamps, "it clamps its float16 results")
 
@@ -102,8 +104,8 @@ class FusedEncoder(PlannedForward[_Plan]):
         if graphs is None:
             mask_dtype = torch.bool if implementation == "sdpa" else like.dtype
             forward = functools.partial(type(stack).forward, twin)
-            padding = mask_dtype if family.ignores_padding else None
-            graphs = EncoderGraphs(forward, config.hidden_size, padding)
+            padding = Padding(mask_dtype, _most_tokens(stack)) if family.ignores_padding else None
+            graphs = EncoderGraphs(forward, config.hidden_size, padding, device)
         defaults = {each: getattr(config, each, False) for each in _RECORDED}
         return _Plan(twin, layers, graphs, parameters, defaults)
 
@@ -121,6 +123,14 @@ class FusedEncoder(PlannedForward[_Plan]):
             yield path, f"small inputs: some were not captured, because {plan.graphs.failure}"
         else:
             yield path, "small inputs: captured and replayed"
+
+
+def _most_tokens(stack: Any) -> int:
+    """RoBERTa and MPNet count positions from past their padding token."""
+    positions = stack.embeddings.position_embeddings
+    return len(positions.weight) - (
+        0 if positions.padding_idx is None else positions.padding_idx + 1
+    )
 
 
 def _obstacle_to_graphs(stack: nn.Module, joined: nn.ModuleList) -> str | None:

@@ -63,7 +63,7 @@ def merge(layers: Sequence[Linear]) -> tuple[Storage, Tensor | None, Spans]:
     shape = (starts[-1] + parts[-1].shape[0], first.shape[1])
     weight = first._replace(shape=shape, spec=spec, packed=packed, scale=scale, code_sums=code_sums)
     spans = tuple((start, part.shape[0]) for start, part in zip(starts, parts, strict=True))
-    return weight, _join_biases(layers, starts), spans
+    return weight.settled(), _join_biases(layers, starts), spans
 
 
 def _join_biases(layers: Sequence[nn.Linear], starts: Sequence[int]) -> Tensor | None:

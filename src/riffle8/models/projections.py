@@ -69,9 +69,7 @@ class _Packed(Projections):
     def __call__(self, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Spans]:
         scale, block = x.scale, None
         if scale is not None and self.target is not None:
-            scale = scale.view(-1, scale.shape[-1])
-            k, extents = self._weight.shape[1], self.target.block
-            block = (x.values.numel() // k, k) if isinstance(extents, str) else (1, extents[-1])
+            scale, block = self.target.for_product(x.values, scale)
         y = linear(x.values, scale, block, self._weight, self._bias, dtype, False)
         return y if self._ranks is None else self._ranks.sum(y), self._spans
 

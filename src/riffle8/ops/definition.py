@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd.forward_ad import unpack_dual
 
 from riffle8.blocks import Block
@@ -122,9 +122,9 @@ def define_operator(
     def call(*arguments: Any) -> Any:
         if is_transformed():
             return under_transform(arguments)
-        if is_traced(arguments[0]) or (
-            differentiable and needs_gradient(*[arguments[index] for index in differentiable])
-        ):
+        if is_traced(arguments[0]):
+            return dispatch(arguments)
+        if is_grad_enabled() and needs_gradient(*[arguments[index] for index in differentiable]):
             return dispatch(arguments)
         return run(*arguments)  # type: ignore[call-arg]
 
@@ -133,7 +133,7 @@ def define_operator(
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether derivatives must pass, backward or forward. Transforms ignore `no_grad`."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+    if is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return True
     return is_transformed()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from riffle8.backends.kernel import LinearOperands
 from riffle8.backends.reference.grouped_linear import runs
-from riffle8.blocks import Block, block_grid, resolve_block, spread
+from riffle8.blocks import Block, resolve_block, spread
 from riffle8.hardware import capabilities_of
 from riffle8.ops.arguments import Form, check_float_dtype, form_of, kernel_dtype
 from riffle8.ops.choice import choose
@@ -52,19 +52,20 @@ def _plan(call: Signature, offsets: Form) -> ProductPlan:
     (experts, n, k), m = call.w_shape, call.x_shape[0]
     out_shape, out_dtype = (m, n), kernel_dtype(call.out_dtype)
     if 0 in (experts, m, n, k):
-        return ProductPlan(out_shape, out_dtype, None)
+        return ProductPlan(call.x_device, out_shape, out_dtype, None)
 
     spec = call.w_spec._replace(block=resolve_block(call.w_spec.block, call.w_shape)[1:])
     one = call._replace(w_shape=(n, k), w_spec=spec, out_dtype=out_dtype)
     inputs, product = pose_problems(one, capabilities_of(call.x_device))
     multiply = choose(GroupedLinearProblem(product, experts), call.x_device)
     if inputs is None:
-        return ProductPlan(out_shape, out_dtype, multiply, float_rotation=call.float_rotation)
+        return ProductPlan(
+            call.x_device, out_shape, out_dtype, multiply, float_rotation=call.float_rotation
+        )
     if inputs.scaling == "computed" and inputs.block_rows != 1:
         inputs = replace(inputs, masks_rows=True)  # rows that no expert takes may hold anything
     quantize = choose(inputs, call.x_device)
-    grid = block_grid(inputs.shape, inputs.block)
-    return ProductPlan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
+    return ProductPlan(call.x_device, out_shape, out_dtype, multiply, quantize)
 
 
 def _run(
@@ -86,7 +87,7 @@ def _run(
         rows = offsets.amax().clamp(0, len(x)).long()
     x, x_scale, zero_point, sums = prepare_input(steps, x, x_scale, w, rows)
     w_scale = _scales_by_expert(w)
-    out = x.new_empty(steps.out_shape, dtype=steps.out_dtype)
+    out = steps.new_out()
     operands = LinearOperands(x, x_scale, zero_point, w.packed, w_scale, sums, None, out)
     steps.multiply.launch(operands, offsets.contiguous())
     return out if out_dtype is steps.out_dtype else out.to(out_dtype)

@@ -101,7 +101,7 @@ def _run(
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    steps = plan(x, x_block, w, bias, out_dtype, fast_accum)
+    steps = plan_linear(*signature(x, x_block, w, bias, out_dtype, fast_accum))
     out = _launch(steps, x, x_scale, w, bias)
     return out if out_dtype is steps.out_dtype else out.to(out_dtype)
 
@@ -115,7 +115,7 @@ def _launch(
     out_scale: Tensor | None = None,
     amax: Tensor | None = None,
 ) -> Tensor:
-    out = x.new_empty(steps.out_shape, dtype=steps.out_dtype)
+    out = steps.new_out()
     if steps.multiply is None:
         return out.zero_() if bias is None else out.copy_(bias)
 
@@ -142,12 +142,13 @@ def prepare_input(
     if steps.quantize is None:
         return x, x_scale, None, None
     scale, zero_point = w.input_scale, w.input_zero_point
+    new_codes, new_scale, has_zero_point = steps.quantizing
     if scale is None:
-        scale = x.new_empty(steps.x_grid, dtype=torch.float32)
-        zero_point = torch.empty_like(scale, dtype=torch.int32) if steps.zero_point else None
-    if steps.zero_point:
+        scale = new_scale()
+        zero_point = torch.empty_like(scale, dtype=torch.int32) if has_zero_point else None
+    if has_zero_point:
         sums = sum_codes(w.codes) if w.code_sums is None else w.code_sums
-    codes = torch.empty_like(x, dtype=w.packed.dtype)
+    codes = new_codes()
     steps.quantize.launch(x, codes, scale, zero_point, w.spec.input_amax_limit, valid_rows, None)
     return codes, scale, zero_point, sums
 

@@ -1,5 +1,6 @@
 """Everything about a call of `linear` that can be settled from its signature, once."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from riffle8.blocks import Block, block_grid, matrix_block
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.hardware import Capabilities, capabilities_of
 from riffle8.layouts import LAYOUTS
+from riffle8.ops.allocation import Allocator, allocator
 from riffle8.ops.arguments import check_float_dtype, kernel_dtype
 from riffle8.ops.choice import Choice, NoKernelError, choose
 from riffle8.ops.definition import planned
@@ -41,13 +43,25 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True)
 class ProductPlan:
+    device: torch.device
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype  # as the kernel writes it
     multiply: Choice | None  # None if there is nothing to sum
     quantize: Choice | None = None  # None if x needs no launch of its own
-    x_grid: tuple[int, ...] = ()
-    zero_point: bool = False
     float_rotation: int | None = None  # of an x that stays in floats, for a rotated weight
+
+    @functools.cached_property
+    def new_out(self) -> Allocator:
+        return allocator(self.out_shape, self.out_dtype, self.device)
+
+    @functools.cached_property
+    def quantizing(self) -> tuple[Allocator, Allocator, bool]:
+        """How to allocate x's codes and their scales, and whether they have zero points."""
+        problem = self.quantize and self.quantize.problem
+        assert isinstance(problem, QuantizeProblem)
+        new_codes = allocator(problem.shape, problem.format.dtype, self.device)
+        new_scale = allocator(block_grid(problem.shape, problem.block), torch.float32, self.device)
+        return new_codes, new_scale, problem.zero_point
 
     @property
     def has_epilogue(self) -> bool:
@@ -106,21 +120,22 @@ def plan_linear(*signature: object) -> ProductPlan:
     call = as_kernels_give_it(call, has_epilogue=hardware.is_gpu and 0 not in (m, n, k))
     out_dtype = call.out_dtype
     if 0 in (m, n, k):
-        return ProductPlan(out_shape, out_dtype, None)
+        return ProductPlan(call.x_device, out_shape, out_dtype, None)
 
     inputs, product = pose_problems(call, hardware)
     if inputs is None:
         multiply = choose(product, call.x_device)
-        return ProductPlan(out_shape, out_dtype, multiply, float_rotation=call.float_rotation)
+        return ProductPlan(
+            call.x_device, out_shape, out_dtype, multiply, float_rotation=call.float_rotation
+        )
     try:
         both = choose(QuantizeLinearProblem(inputs, product), call.x_device)
     except NoKernelError as refusal:
         quantize = choose(inputs, call.x_device)
         quantize = replace(quantize, passed_over=refusal.passed_over + quantize.passed_over)
         multiply = choose(product, call.x_device)
-        grid = block_grid(inputs.shape, inputs.block)
-        return ProductPlan(out_shape, out_dtype, multiply, quantize, grid, inputs.zero_point)
-    return ProductPlan(out_shape, out_dtype, both)
+        return ProductPlan(call.x_device, out_shape, out_dtype, multiply, quantize)
+    return ProductPlan(call.x_device, out_shape, out_dtype, both)
 
 
 def as_kernels_give_it(call: Signature, *, has_epilogue: bool) -> Signature:

@@ -6,17 +6,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from riffle8.backends import BACKENDS
 from riffle8.backends.cpu import core
 from riffle8.backends.reference import dialect
 from riffle8.backends.reference.quantize import dequantize
 from riffle8.blocks import Block, resolve_block
+from riffle8.compat.torch_internals import constant_when_compiled
 from riffle8.formats import FORMATS, Format, dtype_name
-from riffle8.hardware import Capabilities, capabilities_of
+from riffle8.hardware import Capabilities, capabilities_of, uses_fnuz
 from riffle8.layouts import LAYOUTS, PLAIN, Layout
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.safety_net import try_backends
+from riffle8.ops.settle import settle
+from riffle8.tracing import concrete
 
 TENSOR_FIELDS = ("packed", "scale", "input_scale", "input_zero_point", "code_sums")
 _SUM_ROWS = 256  # torch widens the whole operand of an integer sum, so give it a little at a time
@@ -35,7 +39,7 @@ class Spec(NamedTuple):
 
     def flat(self) -> tuple[str]:
         """For an operator, which cannot take a block that may be a name or extents."""
-        return (repr(tuple(self)),)
+        return (repr((*self[:-2], concrete(self.input_amax_limit), self.rotation)),)
 
     @staticmethod
     @functools.cache
@@ -46,8 +50,7 @@ class Spec(NamedTuple):
 class Storage(NamedTuple):
     """Codes in kernel order, with everything that gives them meaning.
 
-    Whoever writes `packed` writes `scale` afterwards. Hopper's kernels fetch weights while the
-    kernel before them still runs, so that kernel must never be the one that wrote them.
+    Whoever writes `packed` must `settle` it afterwards.
     """
 
     shape: tuple[int, ...]  # logical
@@ -112,14 +115,20 @@ class Storage(NamedTuple):
             input_zero_point=on_device(rule.zero_point, torch.int32),
         )
 
-    def copied_to(self, device: torch.device) -> "Storage":
+    def settled(self) -> "Storage":
+        settle(self.packed, self.spec.layout)
+        return self
+
+    def copied_to(self, device: torch.device, non_blocking: bool = False) -> "Storage":
         """A copy on `device` with the same bytes."""
         tensors = {name: getattr(self, name) for name in TENSOR_FIELDS}
         copies = {
-            name: None if tensor is None else tensor.to(device, copy=True)
+            name: None
+            if tensor is None
+            else tensor.to(device, non_blocking=non_blocking, copy=True)
             for name, tensor in tensors.items()
         }
-        return self._replace(**copies)  # type: ignore[arg-type]
+        return self._replace(**copies).settled()  # type: ignore[arg-type]
 
     def logical(self) -> "Storage":
         """The same values in the plain layout. It may share memory, so it is for reading."""
@@ -157,25 +166,23 @@ class Storage(NamedTuple):
     def packed_as(self, layout: Layout | None) -> "Storage":
         """A copy in `layout`. None stands for the best layout and dialect of the device."""
         try_backends(self.packed)
-        auto, source = layout is None, self.logical()
+        auto, source, device = layout is None, self.logical(), self.packed.device
         if layout is None:
-            hardware = capabilities_of(self.packed.device)
-            layout = best_layout(hardware, self.packed.itemsize)
+            layout = LAYOUTS[_best_layout_on(device, self.packed.element_size())]
             if self.scale is not None:
-                source = source.in_dialect(
-                    FORMATS[self.packed.dtype].in_dialect(fnuz=hardware.fnuz)
-                )
+                format = FORMATS[self.packed.dtype].in_dialect(fnuz=uses_fnuz(device))
+                source = source.in_dialect(format)
         is_int8_weight = source.packed.dtype == torch.int8 and len(self.shape) > 1
         packed = layout.shuffle(source.packed)
-        if packed.untyped_storage() is self.packed.untyped_storage():
+        if is_compiling() or packed.untyped_storage() is self.packed.untyped_storage():
             packed = packed.clone()
-        # The rest is copied after the codes are written, and they are spared a second copy.
-        rest = source._replace(
-            spec=source.spec._replace(layout=layout.name, auto=auto),
-            packed=packed.new_empty(0),
-            code_sums=sum_codes(source.packed) if is_int8_weight else None,
+        numbers = source.scale, source.input_scale, source.input_zero_point
+        scale, input_scale, zero_point = (
+            None if each is None else each.clone() for each in numbers
         )
-        return rest.copied_to(packed.device)._replace(packed=packed)
+        sums = sum_codes(source.packed) if is_int8_weight else None
+        spec = source.spec._replace(layout=layout.name, auto=auto)
+        return Storage(self.shape, spec, packed, scale, input_scale, zero_point, sums).settled()
 
     def moved_to(self, device: torch.device) -> "Storage":
         """A copy on `device`, packed anew if it follows its device."""
@@ -190,6 +197,7 @@ class Storage(NamedTuple):
         """Take the values of `source`, which has this shape, format and block grid, in place."""
         codes = source.codes
         self.packed.copy_(self.layout.shuffle(codes))
+        self.settled()
         if self.code_sums is not None:
             self.code_sums.copy_(sum_codes(codes))
         if self.scale is not None and source.scale is not None:
@@ -209,6 +217,11 @@ def best_layout(hardware: Capabilities, itemsize: int = 1) -> Layout:
     if hardware.vendor == "cpu" and core.active() is None:
         return PLAIN  # torch's own kernels would unshuffle any other on every call
     return LAYOUTS[hardware.layout]
+
+
+@constant_when_compiled
+def _best_layout_on(device: torch.device, itemsize: int) -> str:
+    return best_layout(capabilities_of(device), itemsize).name
 
 
 def plain_storage(

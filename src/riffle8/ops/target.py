@@ -21,6 +21,7 @@ from riffle8.ops.arguments import (
 from riffle8.ops.storage import Storage
 from riffle8.problem import QuantizeProblem, Scaling
 from riffle8.rotation import check_rotation
+from riffle8.tracing import concrete
 
 
 class Target(NamedTuple):
@@ -77,9 +78,17 @@ class Target(NamedTuple):
         limit = spec.input_amax_limit
         return Target(w.packed.dtype, block[-1:], "computed", limit, spec.rotation, None)
 
+    def for_product(self, codes: Tensor, scale: Tensor) -> tuple[Tensor, Block]:
+        """The scales and the block of a result, as a product takes them. From `input_of` only."""
+        rows, k = codes.shape[:-1].numel(), codes.shape[-1]
+        if isinstance(self.block, str):
+            return scale, (torch.sym_max(rows, 1), k)
+        return scale.view(rows, scale.shape[-1]), (1, self.block[-1])
+
     def flat(self) -> tuple[str, Tensor | None]:
         """For an operator, which cannot take a block that may be a name or extents."""
-        return repr((dtype_name(self.dtype), *self[1:-1])), self.scale
+        fields = self.block, self.scaling, concrete(self.amax_limit), self.rotation
+        return repr((dtype_name(self.dtype), *fields)), self.scale
 
     @staticmethod
     def from_flat(rule: str, scale: Tensor | None) -> "Target":

@@ -5,7 +5,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from riffle8.compat.torch_internals import TorchDispatchMode, tree_leaves
 from riffle8.tracing import NotCapturableError, rehearsal
 
 aten = torch.ops.aten
+
+ResultT = TypeVar("ResultT")
 
 
 class HostReadGuard(TorchDispatchMode):
@@ -32,6 +34,33 @@ class HostReadGuard(TorchDispatchMode):
 
     def is_captured(self, tensor: Tensor) -> bool:
         return is_captured(tensor)
+
+
+class KeptUploads(TorchDispatchMode):
+    """Around each run of a step: what the first run copies to the GPU, the later ones reuse.
+
+    A capture cannot copy from the host. But where all of a step's inputs and weights are on the
+    GPU, whatever it computes on the host follows from their shapes, as MPNet's positions do.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._uploaded: list[Tensor] = []
+
+    def __enter__(self) -> "KeptUploads":
+        self._earlier = iter(list(self._uploaded))
+        return super().__enter__()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_copy = func is aten._to_copy.default and args[0].is_cpu
+        if not is_copy or kwargs.get("device", args[0].device).type == "cpu":
+            return func(*args, **kwargs)
+        if (kept := next(self._earlier, None)) is None:
+            self._uploaded.append(kept := func(*args, **kwargs))
+        return kept.clone()
 
 
 def _waits_for_device(
@@ -83,11 +112,11 @@ def await_replays(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     collects = gc.isenabled()
     gc.disable()  # collecting an old graph now would break off this one's capture
     try:
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             yield
         finally:
@@ -97,22 +126,25 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
             gc.enable()
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+def capture(
+    step: Callable[[], ResultT], device: torch.device, pool: Any = None
+) -> Callable[[], ResultT]:
     """A function that starts on the device what `step` does, and returns the same tensor each time.
 
     That tensor may be read after `await_replays`. `step` runs once beforehand, and is not kept.
+    Graphs that share a `pool` of memory overwrite each other's results.
     """
     graph = torch.cuda.CUDAGraph()
     try:
         with torch.cuda.device(device), _on_graph_stream(device):
             with rehearsal():
                 step()  # kernels are compiled, and libraries set up, outside the capture
-            with _capturing(graph), HostReadGuard():
+            with _capturing(graph, pool), HostReadGuard():
                 result = step()
     finally:
         await_replays(device)
 
-    def replay() -> Tensor:
+    def replay() -> ResultT:
         with _on_graph_stream(device):
             graph.replay()
         return result

@@ -1,51 +1,71 @@
-"""Replaying an encoder's whole pass on a CPU, for inputs so small that Python would take longer.
+"""Replaying an encoder's whole pass, for inputs so small that Python would take longer.
 
-Where the model allows it, a text is padded to one of a few lengths, and the padding is masked. A
-batch of short texts is replayed a few at a time, so that its activations stay in the cache.
+Where the model allows it, texts are padded to one of a few sizes, and the padding is masked. A CPU
+replays a batch of short texts a few at a time, so that their activations stay in its cache.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from riffle8.blocks import ceil_div, round_up
-from riffle8.runtime import cpu_graph
+from riffle8.blocks import ceil_div, next_power_of_two, round_up
+from riffle8.runtime.encoder_graph import MASK, EncoderGraph, GpuMemory, like_output, results_of
 from riffle8.tracing import is_traced, reason_for
 
 logger = logging.getLogger("riffle8")
 
-MOST_ELEMENTS = 1 << 17  # of the hidden states; beyond them, Python is a small part of the time
 _PIECE_ROWS_A_THREAD = 64  # enough to hide the reading of the weights
-_MOST_GRAPHS = 32
 _MOST_FORMS = 1024
-_MASK = "attention_mask"
-_PADDED = {"input_ids", "token_type_ids", _MASK}
+_PADDED = {"input_ids", "token_type_ids", MASK}
 _SCALARS = (bool, int, float, str)
 
 
-def padded_length(tokens: int) -> int:
-    """Four lengths for each doubling, so that padding adds a quarter at most."""
-    return round_up(tokens, max(4, (1 << (tokens - 1).bit_length()) // 8))
+class Limits(NamedTuple):
+    elements: int  # of the hidden states; beyond them, Python is a small part of the time
+    graphs: int
+
+
+LIMITS = {"cpu": Limits(1 << 17, 32), "cuda": Limits(1 << 22, 96)}
+
+
+class Padding(NamedTuple):
+    """For a model whose results do not notice it."""
+
+    mask_dtype: torch.dtype  # as its attention takes it
+    most_tokens: int
+
+
+def padded_shape(batch: int, tokens: int, device: torch.device) -> tuple[int, int]:
+    """A CPU pays for every row, and a GPU hardly at all while it has few."""
+    if device.type == "cpu":
+        return batch, _rounded(tokens, 4, sizes_a_doubling=4)
+    return _rounded(batch, 1, sizes_a_doubling=2), _rounded(tokens, 16, sizes_a_doubling=2)
+
+
+def _rounded(size: int, least_step: int, sizes_a_doubling: int) -> int:
+    return round_up(size, max(least_step, next_power_of_two(size) // (2 * sizes_a_doubling)))
 
 
 class EncoderGraphs:
     def __init__(
-        self, forward: Callable[..., Any], width: int, mask_dtype: torch.dtype | None
+        self, forward: Callable[..., Any], width: int, padding: Padding | None, device: torch.device
     ) -> None:
-        """`mask_dtype` is what attention takes, if the model's results do not notice padding."""
         self.failure: str | None = None  # the latest
-        self._forward, self._width, self._mask_dtype = forward, width, mask_dtype
-        self._in_use = threading.Lock()
-        self._graphs: dict[Hashable, _Graph] = {}  # the latest last
+        self._forward, self._width, self._padding, self._device = forward, width, padding, device
+        self._limits, self._in_use = LIMITS[device.type], threading.Lock()
+        self._memory: GpuMemory | None = None
+        self._graphs: dict[Hashable, EncoderGraph] = {}  # the latest last
         self._is_wanted: dict[Hashable, bool] = {}  # of the forms that have come and have no graph
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """No input is None."""
-        if not self._in_use.acquire(blocking=False):
+        is_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if is_captured or not self._in_use.acquire(blocking=False):
             return self._forward(**inputs)
         try:
             return self._run(inputs)
@@ -56,12 +76,12 @@ class EncoderGraphs:
         tensors = {name: each for name, each in inputs.items() if type(each) not in _SCALARS}
         if (shapes := self._shapes(tensors)) is None:
             return self._forward(**inputs)
-        if _MASK in shapes and (batch := shapes[_MASK][0]) > (count := self._piece(shapes[_MASK])):
+        if MASK in shapes and (batch := shapes[MASK][0]) > (count := self._piece(shapes[MASK])):
             return self._run_in_pieces(inputs, tensors, batch, count)
         form = tuple(
             (name, shapes[name], each.dtype) if name in shapes else (name, each)
             for name, each in inputs.items()
-            if name != _MASK
+            if name != MASK
         )
         graph = self._graphs.pop(form, None)
         # Capturing costs several calls, so a form earns it by coming again.
@@ -73,14 +93,16 @@ class EncoderGraphs:
         output = self._forward(**inputs)
         if len(self._is_wanted) >= _MOST_FORMS:
             self._is_wanted.clear()
-        self._is_wanted.setdefault(form, output[0].numel() <= MOST_ELEMENTS)
+        elements = math.prod(shapes[MASK]) * self._width if MASK in shapes else output[0].numel()
+        self._is_wanted.setdefault(form, elements <= self._limits.elements)
         return output
 
     def _piece(self, shape: tuple[int, ...]) -> int:
         """How many of these texts to run at a time."""
         batch, length = shape
         count = ceil_div(_PIECE_ROWS_A_THREAD * max(torch.get_num_threads(), 2), length)
-        return count if count * length * self._width <= MOST_ELEMENTS else batch
+        is_small = count * length * self._width <= self._limits.elements
+        return count if is_small and self._device.type == "cpu" else batch
 
     def _run_in_pieces(
         self, inputs: dict[str, Any], tensors: dict[str, Tensor], batch: int, count: int
@@ -90,89 +112,38 @@ class EncoderGraphs:
             piece = inputs | {name: each[start : start + count] for name, each in tensors.items()}
             # What is left over has no graph, or there would be one for every remainder.
             outputs.append(self._run(piece) if start + count <= batch else self._forward(**piece))
-        columns = zip(*map(_results_of, outputs), strict=True)
-        return _like(outputs[0], [None if each[0] is None else torch.cat(each) for each in columns])
+        columns = zip(*map(results_of, outputs), strict=True)
+        return like_output(
+            outputs[0], [None if each[0] is None else torch.cat(each) for each in columns]
+        )
 
     def _shapes(self, tensors: dict[str, Any]) -> dict[str, tuple[int, ...]] | None:
         """Of a graph's buffers, among which a mask means padding. None if no graph can serve."""
-        if any(type(t) is not Tensor or not t.is_cpu or is_traced(t) for t in tensors.values()):
-            return None
+        for each in tensors.values():
+            if type(each) is not Tensor or each.device != self._device or is_traced(each):
+                return None
         shapes, ids = {name: tuple(each.shape) for name, each in tensors.items()}, "input_ids"
-        if _MASK in shapes and shapes[_MASK] != shapes.get(ids):
+        if MASK in shapes and shapes[MASK] != shapes.get(ids):
             return None
         is_text = len(shape := shapes.get(ids, ())) == 2 and set(shapes.values()) == {shape}
-        if self._mask_dtype and is_text and 0 not in shape and shapes.keys() <= _PADDED:
-            return dict.fromkeys((*shapes, _MASK), (shape[0], padded_length(shape[1])))
+        if self._padding and is_text and 0 not in shape and shapes.keys() <= _PADDED:
+            batch, tokens = padded_shape(shape[0], shape[1], self._device)
+            padded = batch, max(min(tokens, self._padding.most_tokens), shape[1])
+            return dict.fromkeys((*shapes, MASK), padded)
         # transformers would look at a mask's values, which no graph does again.
-        return shapes if shapes.pop(_MASK, None) is None or tensors[_MASK].all() else None
+        return shapes if shapes.pop(MASK, None) is None or tensors[MASK].all() else None
 
-    def _capture(self, form: Hashable, inputs: dict[str, Any], shapes: dict) -> "_Graph | None":
+    def _capture(self, form: Hashable, inputs: dict[str, Any], shapes: dict) -> EncoderGraph | None:
+        if self._device.type == "cuda" and not self._graphs:  # a pool ends with its last graph
+            self._memory = GpuMemory(self._device)
+        mask_dtype = self._padding.mask_dtype if self._padding else None
         try:
-            graph = _Graph(self._forward, inputs, shapes, self._mask_dtype)
+            graph = EncoderGraph(self._forward, inputs, shapes, mask_dtype, self._memory)
         except Exception as error:  # a fault of the model's own will recur in the plain call
             self.failure, self._is_wanted[form] = reason_for(error), False
             logger.info("this encoder runs uncaptured: %s", self.failure)
             return None
         del self._is_wanted[form]
-        if len(self._graphs) >= _MOST_GRAPHS:
+        if len(self._graphs) >= self._limits.graphs:
             del self._graphs[next(iter(self._graphs))]
         return graph
-
-
-class _Graph:
-    # Made outside inference mode, the buffers can be written both in it and out of it.
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def __init__(
-        self,
-        forward: Callable[..., Any],
-        inputs: dict[str, Any],
-        shapes: dict[str, tuple[int, ...]],
-        mask_dtype: torch.dtype | None,
-    ) -> None:
-        self._buffers = {n: inputs[n].new_zeros(s) for n, s in shapes.items() if n != _MASK}
-        self._mask = None
-        if _MASK in shapes:  # with four axes, transformers passes it on as it is
-            self._mask = self._buffers["input_ids"].to(mask_dtype, copy=True)[:, None, None]
-        arguments = {name: each for name, each in inputs.items() if name != _MASK} | self._buffers
-        if self._mask is not None:
-            arguments[_MASK] = self._mask
-
-        def step() -> tuple[Tensor, ...]:
-            self._output = forward(**arguments)
-            return _results_of(self._output)
-
-        self._replay = cpu_graph.capture(step, torch.device("cpu"))
-
-    def __call__(self, tensors: dict[str, Tensor]) -> Any:
-        if self._mask is None:
-            for name, buffer in self._buffers.items():
-                buffer.copy_(tensors[name])
-            results = [each if each is None else each.clone() for each in self._replay()]
-        else:
-            tokens = tensors["input_ids"].shape[1]
-            for name, buffer in self._buffers.items():
-                buffer.zero_()[:, :tokens] = tensors[name]
-            _fill_mask(self._mask, tensors.get(_MASK), tokens)
-            states, *rest = self._replay()
-            results = [states[:, :tokens].clone(), *(e if e is None else e.clone() for e in rest)]
-        return _like(self._output, results)
-
-
-def _results_of(output: Any) -> tuple[Any, ...]:
-    return output if isinstance(output, tuple) else tuple(output.values())
-
-
-def _like(output: Any, results: list[Any]) -> Any:
-    if isinstance(output, tuple):
-        return tuple(results)
-    return type(output)(**dict(zip(output, results, strict=True)))
-
-
-def _fill_mask(own: Tensor, given: Tensor | None, tokens: int) -> None:
-    if own.dtype is torch.bool:
-        own.zero_()[:, 0, 0, :tokens] = True if given is None else given
-        return
-    text = own.fill_(-torch.inf)[:, 0, 0, :tokens].zero_()
-    if given is not None:
-        text.masked_fill_(given == 0, torch.finfo(own.dtype).min)

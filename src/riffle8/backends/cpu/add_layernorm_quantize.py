@@ -24,12 +24,20 @@ class NativeLayerNormQuantize(NativeKernel[LayerNormQuantizeProblem, LayerNormQu
     def prepare(
         self, problem: LayerNormQuantizeProblem, core: Core, device: torch.device
     ) -> LayerNormQuantizeLaunch:
-        kinds: list[type] = [POINTER(plans.LayerNormPlan), *[c_void_p] * 8, c_float, c_float]
+        kinds: list[type] = [POINTER(plans.LayerNormPlan), *[c_void_p] * 10, c_float, c_float]
         run, target = core.function("add_layernorm_quantize", *kinds, c_int32), problem.quantize
-        dtype, columns, elements = target.dtype, target.columns, math.prod(target.shape)
+        columns, elements = target.columns, math.prod(target.shape)
         codes_dtype, scales = target.out_dtype, scale_count(target)
+        dtypes = [each or target.dtype for each in problem.dtypes]
+        modulation = elements // problem.modulated_rows
+        counts = elements, columns, elements, columns, columns, modulation, modulation, elements
+        x_type, x_gain_type, _, *vector_types, _ = (plans.TYPES[each] for each in dtypes)
         plan = plans.LayerNormPlan(
-            plans.quantizer(target), target.rows, plans.TYPES[dtype], problem.carries_normalized
+            plans.quantizer(target),
+            target.rows,
+            problem.modulated_rows,
+            *(x_type, x_gain_type, *vector_types),
+            problem.carries_normalized,
         )
 
         def launch(
@@ -39,15 +47,9 @@ class NativeLayerNormQuantize(NativeKernel[LayerNormQuantizeProblem, LayerNormQu
             eps: float,
             amax_limit: float | None,
         ) -> None:
-            x, x_gain, residual, weight, bias, carried = operands
             if run(
                 plan,
-                address("x", x, dtype, elements),
-                optional_address("x_gain", x_gain, dtype, columns),
-                optional_address("residual", residual, dtype, elements),
-                address("weight", weight, dtype, columns),
-                optional_address("bias", bias, dtype, columns),
-                optional_address("carried", carried, dtype, elements),
+                *map(optional_address, operands._fields, operands, dtypes, counts),
                 address("codes", codes, codes_dtype, elements),
                 optional_address("scale", scale, torch.float32, scales),
                 eps,

@@ -67,8 +67,9 @@ class NormPlan(ctypes.Structure):
 class LayerNormPlan(ctypes.Structure):
     _fields_ = (
         ("quantizer", Quantizer),
-        ("rows", c_int64),
-        *_fields(c_int32, "type carries_normalized"),
+        *_fields(c_int64, "rows modulated_rows"),
+        *_fields(c_int32, "type x_gain_type weight_type bias_type stretch_type shift_type"),
+        ("carries_normalized", c_int32),
     )
 
 

@@ -32,7 +32,14 @@ from riffle8.backends.gpu.attend_config import (
     turning_of,
 )
 from riffle8.backends.gpu.codes import Encoding
-from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import (
+    FLOAT32,
+    INT32,
+    Program,
+    TritonKernel,
+    addresses,
+    pointer,
+)
 from riffle8.backends.gpu.rotary import (
     Turning,
     load_angles,
@@ -412,7 +419,7 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
         def run(inputs: RotaryOperands, operands: AttendOperands, out: Tensor) -> None:
             parts = out.new_empty(floats, dtype=torch.float32)
             mask_length = 0 if operands.mask is None else operands.mask.shape[1]
-            tensors = map(address, (*inputs, *operands, out, parts))
+            tensors = addresses((*inputs, *operands, out, parts))
             launch(grid, *tensors, problem.scale, window, mask_length, *sizes)
 
         return run

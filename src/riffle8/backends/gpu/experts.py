@@ -9,7 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
-from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import (
+    FLOAT32,
+    INT32,
+    Program,
+    TritonKernel,
+    addresses,
+    pointer,
+)
 from riffle8.backends.gpu.quantize import warp_counts
 from riffle8.backends.gpu.rotation import declines_rotation, rotate_runs
 from riffle8.backends.gpu.tiles import await_inputs
@@ -93,7 +100,7 @@ class TritonRoute(TritonKernel[RouteProblem, PassConfig, RouteLaunch]):
         self, problem: RouteProblem, config: PassConfig, launch: Callable[..., None]
     ) -> RouteLaunch:
         def run(*tensors: Tensor) -> None:
-            launch(problem.tokens, *map(address, tensors))
+            launch(problem.tokens, *addresses(tensors))
 
         return run
 
@@ -159,7 +166,7 @@ class TritonSort(TritonKernel[SortProblem, PassConfig, SortLaunch]):
         self, problem: SortProblem, config: PassConfig, launch: Callable[..., None]
     ) -> SortLaunch:
         def run(*tensors: Tensor) -> None:
-            launch(problem.experts + 1, *map(address, tensors), problem.choices)
+            launch(problem.experts + 1, *addresses(tensors), problem.choices)
 
         return run
 
@@ -262,7 +269,7 @@ class TritonScatterQuantize(
         def run(
             x: Tensor, rows: Tensor, codes: Tensor, scale: Tensor, amax_limit: float | None
         ) -> None:
-            launch(tokens, *map(address, (x, rows, codes, scale)), amax_limit)
+            launch(tokens, *addresses((x, rows, codes, scale)), amax_limit)
 
         return run
 
@@ -319,6 +326,6 @@ class TritonCombine(TritonKernel[CombineProblem, PassConfig, CombineLaunch]):
         programs = problem.tokens * ceil_div(problem.columns, config.width)
 
         def run(*tensors: Tensor) -> None:
-            launch(programs, *map(address, tensors))
+            launch(programs, *addresses(tensors))
 
         return run

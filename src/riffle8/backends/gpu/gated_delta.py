@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from riffle8.backends.gpu.program import Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import Program, TritonKernel, addresses, pointer
 from riffle8.backends.gpu.tiles import await_product
 from riffle8.backends.kernel import DeltaLaunch, DeltaOperands
 from riffle8.backends.reference.gated_delta import LENGTH_EPS
@@ -167,6 +167,6 @@ class TritonGatedDelta(TritonKernel[DeltaProblem, DeltaConfig, DeltaLaunch]):
         grid = problem.batch * problem.heads.key_heads
 
         def run(operands: DeltaOperands, out: Tensor) -> None:
-            launch(grid, *map(address, operands), out.data_ptr())
+            launch(grid, *addresses(operands), out.data_ptr())
 
         return run

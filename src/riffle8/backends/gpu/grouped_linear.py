@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from riffle8.backends.gpu.linear import LinearConfig, TritonLinear, tile_product
-from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import INT32, Program, TritonKernel, addresses, pointer
 from riffle8.backends.gpu.tiles import await_inputs, later, tile_position
 from riffle8.backends.kernel import GroupedLinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -148,6 +148,6 @@ class TritonGroupedLinear(TritonKernel[GroupedLinearProblem, LinearConfig, Group
 
         def run(operands: LinearOperands, offsets: Tensor) -> None:
             tensors = (*operands[:6], operands.out, offsets)
-            launch(programs, *map(address, tensors), *sizes)
+            launch(programs, *addresses(tensors), *sizes)
 
         return run

@@ -19,7 +19,7 @@ from riffle8.backends.gpu.epilogue import (
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
-    address,
+    addresses,
     pointer,
     size_like,
 )
@@ -277,7 +277,7 @@ class TritonLinear(SplitsK[LinearConfig]):
         programs = config.tiles(problem) * config.splits
 
         def run(operands: LinearOperands) -> None:
-            launch(programs, *map(address, operands), problem.m, problem.n)
+            launch(programs, *addresses(operands), problem.m, problem.n)
 
         return run
 

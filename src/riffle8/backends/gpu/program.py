@@ -7,7 +7,7 @@ never recompiles behind the caller's back, and launches through the compiled stu
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
+from riffle8.backends.gpu.cuda_launch import cuda_launch
 from riffle8.backends.kernel import ConfigT, Kernel, LaunchT, ProblemT
 from riffle8.compat.triton_launch import direct_launch, hash_callees_first, source_class
 from riffle8.hardware import Capabilities
@@ -62,6 +63,10 @@ def size_like(size: int) -> Argument:
 def address(tensor: Tensor | None) -> int | None:
     # Given a tensor, the launcher would ask the driver whether its memory is the GPU's.
     return None if tensor is None else tensor.data_ptr()
+
+
+def addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
+    return [None if each is None else each.data_ptr() for each in tensors]
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,10 @@ class Program:
 @functools.cache
 def launcher(program: Program, hardware: Capabilities, device: torch.device) -> Callable[..., None]:
     """`launch(programs, *arguments)`, which runs on the device's current stream."""
-    return direct_launch(program.compile(hardware), device)
+    binary = program.compile(hardware)
+    if hardware.vendor == "nvidia":
+        return cuda_launch(binary, [each and each.type for each in program.arguments], device)
+    return direct_launch(binary, device)
 
 
 class TritonKernel(Kernel[ProblemT, ConfigT, LaunchT]):

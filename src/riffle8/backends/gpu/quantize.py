@@ -1,13 +1,15 @@
-"""Quantizing rows, or equal groups within rows: of x itself, or of `activation(x) * up`."""
+"""Quantizing rows, or equal groups within rows: of x, `activation(x)` or `activation(x) * up`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from riffle8.backends.gpu.activations import passed_share
 from riffle8.backends.gpu.codes import (
     Encoding,
     encode,
@@ -25,16 +27,19 @@ from riffle8.backends.gpu.program import (
     Program,
     TritonKernel,
     address,
+    addresses,
     pointer,
 )
 from riffle8.backends.gpu.rotation import declines_rotation, rotate_runs
 from riffle8.backends.gpu.tiles import await_inputs
-from riffle8.backends.kernel import QuantizeLaunch, SiluQuantizeLaunch
+from riffle8.backends.kernel import GeluQuantizeLaunch, LaunchT, QuantizeLaunch, SiluQuantizeLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
-from riffle8.problem import QuantizeProblem, SiluQuantizeProblem
+from riffle8.problem import GeluQuantizeProblem, QuantizeProblem, SiluQuantizeProblem
 
 _WIDEST_PIECE = 16384  # a longer group would not fit in registers, and is read twice
 _SMALLEST_TILE = 2048
+
+ActivatedT = TypeVar("ActivatedT", SiluQuantizeProblem, GeluQuantizeProblem)
 
 
 @dataclass(frozen=True)
@@ -69,14 +74,11 @@ def _values(
 ) -> tl.tensor:
     offset = row * C.row_stride + column
     x = tl.load(x_ptr + offset, mask, 0.0).to(tl.float32)
-    if up_ptr is not None:
-        if C.activation == "silu":
-            share = tl.sigmoid(x)
-        elif C.activation == "gelu_tanh":
-            share = tl.sigmoid(x * (x * x * 0.0713548163 + 1.5957691216))
-        else:
-            share = 0.5 + 0.5 * tl.erf(x * 0.7071067812)
-        x *= share * tl.load(up_ptr + offset, mask, 0.0).to(tl.float32)
+    if C.activation is not None:
+        share = passed_share(x, C.activation)
+        if up_ptr is not None:
+            share *= tl.load(up_ptr + offset, mask, 0.0).to(tl.float32)
+        x *= share
     return rotate_runs(x, column, C.rotated_columns, C.columns)
 
 
@@ -186,7 +188,7 @@ class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunc
     def program(
         self, problem: QuantizeProblem, config: QuantizeConfig, *, codes: bool = True
     ) -> Program:
-        return _program(problem, config, problem.columns, activation=None, codes=codes)
+        return _program(problem, config, codes=codes)
 
     def bind(
         self, problem: QuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
@@ -202,43 +204,62 @@ class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunc
             valid_rows: Tensor | None,
             noise: Tensor | None,
         ) -> None:
-            tensors = map(address, (x, None, codes, scale, zero_point, valid_rows, noise))
+            tensors = addresses((x, None, codes, scale, zero_point, valid_rows, noise))
             launch(programs, *tensors, amax_limit, *sizes)
 
         return run
 
 
-class TritonSiluQuantize(TritonKernel[SiluQuantizeProblem, QuantizeConfig, SiluQuantizeLaunch]):
+class _Activated(TritonKernel[ActivatedT, QuantizeConfig, LaunchT]):
+    def declines(self, problem: ActivatedT) -> str | None:
+        return declines_row_groups(problem.quantize)
+
+    def default_config(self, problem: ActivatedT) -> QuantizeConfig:
+        return _configs(problem.quantize)[0]
+
+    def configs(self, problem: ActivatedT) -> Sequence[QuantizeConfig]:
+        return _configs(problem.quantize)
+
+
+class TritonSiluQuantize(_Activated[SiluQuantizeProblem, SiluQuantizeLaunch]):
     name = "gpu.silu_mul_quantize"
     solves = SiluQuantizeProblem
 
-    def declines(self, problem: SiluQuantizeProblem) -> str | None:
-        return declines_row_groups(problem.quantize)
-
-    def default_config(self, problem: SiluQuantizeProblem) -> QuantizeConfig:
-        return _configs(problem.quantize)[0]
-
-    def configs(self, problem: SiluQuantizeProblem) -> Sequence[QuantizeConfig]:
-        return _configs(problem.quantize)
-
     def program(self, problem: SiluQuantizeProblem, config: QuantizeConfig) -> Program:
-        return _program(
-            problem.quantize, config, problem.row_stride, problem.activation, codes=True
-        )
+        return _program(problem.quantize, config, problem.activation, problem.row_stride)
 
     def bind(
         self, problem: SiluQuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
     ) -> SiluQuantizeLaunch:
-        inputs = problem.quantize
-        programs, sizes = _programs(inputs, config), (inputs.rows, inputs.block_rows)
+        return _bind_activated(problem.quantize, config, launch)
 
-        def run(
-            gate: Tensor, up: Tensor, codes: Tensor, scale: Tensor | None, amax_limit: float | None
-        ) -> None:
-            tensors = gate.data_ptr(), up.data_ptr(), codes.data_ptr(), address(scale)
-            launch(programs, *tensors, None, None, None, amax_limit, *sizes)
 
-        return run
+class TritonGeluQuantize(_Activated[GeluQuantizeProblem, GeluQuantizeLaunch]):
+    name = "gpu.gelu_quantize"
+    solves = GeluQuantizeProblem
+
+    def program(self, problem: GeluQuantizeProblem, config: QuantizeConfig) -> Program:
+        return _program(problem.quantize, config, problem.activation)
+
+    def bind(
+        self, problem: GeluQuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
+    ) -> GeluQuantizeLaunch:
+        run = _bind_activated(problem.quantize, config, launch)
+        return lambda x, *results: run(x, None, *results)
+
+
+def _bind_activated(
+    problem: QuantizeProblem, config: QuantizeConfig, launch: Callable[..., None]
+) -> Callable[..., None]:
+    programs, sizes = _programs(problem, config), (problem.rows, problem.block_rows)
+
+    def run(
+        x: Tensor, up: Tensor | None, codes: Tensor, scale: Tensor | None, amax_limit: float | None
+    ) -> None:
+        tensors = x.data_ptr(), address(up), codes.data_ptr(), address(scale)
+        launch(programs, *tensors, None, None, None, amax_limit, *sizes)
+
+    return run
 
 
 def declines_row_groups(problem: QuantizeProblem) -> str | None:
@@ -284,16 +305,16 @@ def _programs(problem: QuantizeProblem, config: QuantizeConfig) -> int:
 def _program(
     problem: QuantizeProblem,
     config: QuantizeConfig,
-    row_stride: int,
-    activation: str | None,
+    activation: str | None = None,
+    gated_stride: int | None = None,  # of the rows of x and of up, if there is an up
     *,
-    codes: bool,
+    codes: bool = True,
 ) -> Program:
     constants = _Constants(
         config,
         Encoding.of(problem, exact=activation is None),
         problem.columns,
-        row_stride,
+        problem.columns if gated_stride is None else gated_stride,
         problem.block_columns,
         problem.groups_per_row,
         problem.rotated_columns,
@@ -304,7 +325,7 @@ def _program(
     result, scale = result_arguments(problem)
     arguments = (
         pointer(problem.dtype, aligned=True),
-        pointer(problem.dtype if activation else None, aligned=True),
+        pointer(None if gated_stride is None else problem.dtype, aligned=True),
         result if codes else None,
         scale,
         pointer(torch.int32 if problem.zero_point else None),

@@ -8,7 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from riffle8.backends.gpu.program import INT32, Argument, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import (
+    INT32,
+    Argument,
+    Program,
+    TritonKernel,
+    addresses,
+    pointer,
+)
 from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import RotaryLaunch, RotaryOperands
 from riffle8.blocks import ceil_div, next_power_of_two
@@ -188,6 +195,6 @@ class TritonRotary(TritonKernel[RotaryProblem, RotaryConfig, RotaryLaunch]):
         sizes = problem.tokens, problem.angle_batch * problem.tokens
 
         def run(operands: RotaryOperands, *results: Tensor) -> None:
-            launch(grid, *map(address, (*operands, *results)), *sizes)
+            launch(grid, *addresses((*operands, *results)), *sizes)
 
         return run

@@ -24,7 +24,7 @@ from riffle8.backends.gpu.program import (
     INT32,
     Program,
     TritonKernel,
-    address,
+    addresses,
     launcher,
     pointer,
     size_like,
@@ -112,6 +112,6 @@ def _then_add_splits(
     def run(operands: LinearOperands) -> None:
         sums = operands.out.new_empty((splits, m, n), dtype=dtype)
         write_sums(operands._replace(out=sums))
-        add(programs, sums.data_ptr(), *map(address, operands[1:]), m, n)
+        add(programs, sums.data_ptr(), *addresses(operands[1:]), m, n)
 
     return run

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from riffle8.backends.gpu.aligned_rows import aligned_stride, with_aligned_rows
+from riffle8.backends.gpu.aligned_rows import aligned_stride, aligning_rows
 from riffle8.backends.gpu.epilogue import (
     Epilogue,
     operand_arguments,
@@ -25,6 +25,7 @@ from riffle8.backends.gpu.program import (
     INT32,
     Program,
     address,
+    addresses,
     pointer,
     size_like,
 )
@@ -206,31 +207,18 @@ def bind_tiles(
     problem: LinearProblem, config: LargeMConfig, experts: int | None, launch: Callable[..., None]
 ) -> Callable[..., None]:
     x_map, w_map, out_map = _maps(problem, config, experts)
-    m, n, k = problem.m, problem.n, problem.k
+    m, n = problem.m, problem.n
     # Each group may begin a row of tiles, and the host cannot see which do.
     most_tiles = config.tiles(problem) + min(experts or 0, m) * ceil_div(n, config.tile_n)
     programs = min(most_tiles, problem.hardware.processors)
 
     def run(operands: LinearOperands, offsets: Tensor | None = None) -> None:
-        x, x_scale, x_zero_point, w, w_scale, w_sums, bias, out, out_scale, amax = operands
-        launch(
-            programs,
-            x_map.over(with_aligned_rows(x, k)),
-            address(x_scale),
-            address(x_zero_point),
-            w_map.over(w),
-            address(w_scale),
-            address(w_sums),
-            address(bias),
-            out_map.over(out) if out_map else out.data_ptr(),
-            address(out_scale),
-            address(amax),
-            address(offsets),
-            m,
-            n,
-        )
+        x, x_scale, zero_point, w, w_scale, w_sums, bias, out, *outputs = addresses(operands)
+        x, w, out = x_map.at(x), w_map.at(w), out_map.at(out) if out_map else out
+        inputs = x, x_scale, zero_point, w, w_scale, w_sums, bias
+        launch(programs, *inputs, out, *outputs, address(offsets), m, n)
 
-    return run
+    return aligning_rows(run, problem)
 
 
 def _producer_registers(problem: LinearProblem, config: LargeMConfig, experts: int | None) -> int:

@@ -26,7 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from riffle8.backends.gpu.aligned_rows import aligned_stride, with_aligned_rows
+from riffle8.backends.gpu.aligned_rows import aligned_stride, aligning_rows
 from riffle8.backends.gpu.codes import Encoding, encode, larger, scale_for
 from riffle8.backends.gpu.epilogue import (
     Epilogue,
@@ -41,7 +41,7 @@ from riffle8.backends.gpu.program import (
     INT32,
     Program,
     TritonKernel,
-    address,
+    addresses,
     pointer,
 )
 from riffle8.backends.gpu.rotation import rotate_runs
@@ -263,10 +263,7 @@ class SmallMLinear(TritonKernel[LinearProblem, SmallMConfig, LinearLaunch]):
     def bind(
         self, problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
-        run = _bind(problem, config, launch)
-        if aligned_stride(problem.k) == problem.k:
-            return run
-        return lambda given: run(given._replace(x=with_aligned_rows(given.x, problem.k)))
+        return aligning_rows(_bind(problem, config, launch), problem)
 
 
 class SmallMQuantizeLinear(TritonKernel[QuantizeLinearProblem, SmallMConfig, LinearLaunch]):
@@ -346,6 +343,6 @@ def _bind(
     m, n = problem.m, problem.n
 
     def run(operands: LinearOperands) -> None:
-        launch(programs, *map(address, operands), m, n)
+        launch(programs, *addresses(operands), m, n)
 
     return run

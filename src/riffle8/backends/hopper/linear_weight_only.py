@@ -24,7 +24,7 @@ from riffle8.backends.gpu.epilogue import (
     stored_dtype,
 )
 from riffle8.backends.gpu.gluon_tiles import warp_tile_indices
-from riffle8.backends.gpu.program import INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.program import INT32, Program, TritonKernel, addresses, pointer
 from riffle8.backends.gpu.scale_grid import ScaleGrid
 from riffle8.backends.gpu.tiles import scale_row
 from riffle8.backends.hopper.operands import declines_weights, is_brief
@@ -184,7 +184,7 @@ class WeightOnlyLinear(TritonKernel[LinearProblem, WeightOnlyConfig, LinearLaunc
         programs, m, n = ceil_div(problem.n, config.tile_n), problem.m, problem.n
 
         def run(operands: LinearOperands) -> None:
-            launch(programs, *map(address, operands), m, n)
+            launch(programs, *addresses(operands), m, n)
 
         return run
 

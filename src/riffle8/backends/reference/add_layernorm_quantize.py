@@ -26,12 +26,14 @@ class ReferenceLayerNormQuantize(UntunedKernel[LayerNormQuantizeProblem, LayerNo
             eps: float,
             amax_limit: float | None,
         ) -> None:
-            x, x_gain, residual, weight, bias, carried = operands
+            x, x_gain, residual, weight, bias, stretch, shift, carried = operands
             total = x.float() if x_gain is None else x.float() * x_gain
             if residual is not None:
                 total = (total + residual).to(x.dtype).float()
-            shift = None if bias is None else bias.float()
-            y = F.layer_norm(total, weight.shape, weight.float(), shift, eps)
+            affine = (None if each is None else each.float() for each in (weight, bias))
+            y = F.layer_norm(total, x.shape[-1:], next(affine), next(affine), eps)
+            if stretch is not None and shift is not None:
+                y = y * (1 + stretch.float()) + shift
             if carried is not None:
                 carried.copy_(y if problem.carries_normalized else total)
             quantize(problem.quantize, y, codes, scale, None, amax_limit, None, None)

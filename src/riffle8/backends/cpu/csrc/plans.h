@@ -45,8 +45,8 @@ struct NormPlan {
 
 struct LayerNormPlan {
   Quantizer quantizer;
-  int64_t rows;
-  Type type;
+  int64_t rows, modulated_rows;
+  Type type, x_gain_type, weight_type, bias_type, stretch_type, shift_type;
   int32_t carries_normalized;
 };
 

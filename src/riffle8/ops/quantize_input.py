@@ -1,0 +1,107 @@
+"""A product's input quantizer as an operator of its own, for `torch.compile`.
+
+Apart from the product, Inductor can run it once for all layers that read the input, and write it
+into the kernel that makes the input. Any other compiler backend calls riffle8's kernel.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from riffle8.blocks import resolve_block
+from riffle8.compat.inductor import rewrite_calls
+from riffle8.compat.torch_internals import constant_when_compiled
+from riffle8.formats import FORMATS, HALF_DTYPES, SMALLEST_AMAX
+from riffle8.hardware import capabilities_of
+from riffle8.ops.arguments import Form, form_of, kernel_input
+from riffle8.ops.choice import Choice, choose
+from riffle8.ops.definition import define_operator, needs_gradient, planned
+from riffle8.ops.storage import Storage
+from riffle8.ops.target import Target
+
+
+def target_apart(x: Tensor, w: Storage, bias: Tensor | None) -> Target | None:
+    """While compiling: what to quantize x to, or None if that is left to the product."""
+    fits = x.dim() > 0 and x.shape[-1] == w.shape[-1] > 0 and x.device == w.packed.device
+    if not fits or x.dtype not in (*HALF_DTYPES, torch.float32) or needs_gradient(x, bias):
+        return None
+    return Target.input_of(w) if _gains_from_fusion(x.device) else None
+
+
+def quantize_input(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    codes, computed = _operator(x, target)
+    return codes, computed if target.scale is None else target.scale
+
+
+@constant_when_compiled
+def _gains_from_fusion(device: torch.device) -> bool:
+    return capabilities_of(device).is_gpu  # on a CPU, the product quantizes rows in its cache
+
+
+@planned
+def _plan(x: Form, target_fields: tuple) -> Choice | None:
+    problem = Target._make((*target_fields, None)).problem(x)
+    return choose(problem, x[2]) if math.prod(x[0]) else None
+
+
+def _run(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    codes, computed = _allocate(x, target)
+    if choice := _plan(form_of(x), target[:-1]):
+        scale = target.scale_beside(computed)
+        choice.launch(kernel_input(x), codes, scale, None, target.amax_limit, None, None)
+    return codes, computed
+
+
+def _allocate(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    grid = target.computed_grid(x.shape)
+    return x.new_empty(x.shape, dtype=target.dtype), x.new_empty(grid, dtype=torch.float32)
+
+
+def _shapes(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    _teach_inductor()  # not on import, as importing Inductor takes seconds
+    return _allocate(x, target)
+
+
+@functools.cache
+def _teach_inductor() -> None:
+    rewrite_calls(torch.ops.riffle8.quantize_input.default, _can_spell_out, _spelled_out)
+
+
+def _can_spell_out(x: Tensor, rule: str, scale: Tensor | None) -> bool:
+    target, hardware = Target.from_flat(rule, scale), capabilities_of(x.device)
+    format = FORMATS[target.dtype]
+    if (
+        format.is_float
+        and hardware.is_gpu
+        and (not hardware.fp8 or format.is_fnuz != hardware.fnuz)
+    ):
+        return False  # Triton has no such type there
+    # Inductor would take each of a rotation's six rounds through memory.
+    columns = x.shape[-1]
+    return not target.rotation and bool(columns % _group_size(target, columns) == 0)
+
+
+def _spelled_out(x: Tensor, rule: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    target = Target.from_flat(rule, scale)
+    format, values = FORMATS[target.dtype], x.float()
+    if scale is None:
+        values = values.unflatten(-1, (-1, _group_size(target, x.shape[-1])))
+        amax = values.abs().amax(-1)
+        amax = amax if target.amax_limit is None else amax.clamp_max(target.amax_limit)
+        computed = amax.clamp_min(SMALLEST_AMAX) / format.qmax
+        values = (values * computed.reciprocal().unsqueeze(-1)).flatten(-2)
+    else:
+        computed, values = scale.new_empty(0), values / scale.view(())
+    # Even a computed scale needs the clamp: Inductor may round x between its two readings.
+    values = values.clamp(*target.problem(form_of(x)).bounds)
+    codes = (values if format.is_float else values.round()).to(target.dtype)
+    return codes.contiguous(), computed.contiguous()
+
+
+def _group_size(target: Target, columns: int) -> int:
+    return min(resolve_block(target.block, (columns,))[0], columns)
+
+
+_operator = define_operator("quantize_input", _run, _shapes)
