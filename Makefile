@@ -49,11 +49,16 @@ check-gpu:
 			--shape 6144x4096,4096x4096,28672x4096,4096x14336 --output profile-$$dtype.json || exit; \
 	done; exit $$tests
 
+# On an NVIDIA GPU from sm_90 on, whose driver compiles the older builds' PTX.
+check-older-gpus:
+	for arch in sm_80 sm_86 sm_89; do $(PYTHON) -m pytest -n auto -m gpu --as-gpu $$arch || exit; done
+
 # On NVIDIA. torch's allocator would hide a read past a tensor's end inside one of its own blocks.
 check-gpu-memory:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -m gpu \
 		tests/backends/test_launching.py::test_a_ragged_last_tile_of_rows \
-		tests/ops/test_attend.py tests/ops/test_gated_delta.py tests/ops/test_rotary.py
+		tests/ops/test_attend.py tests/ops/test_gated_delta.py tests/ops/test_rotary.py \
+		tests/ops/test_encoder_quantizers.py tests/ops/test_linear.py::test_weight_only
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

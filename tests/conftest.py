@@ -16,14 +16,15 @@ from riffle8.runtime import capture, cpu_graph
 from tests.support import (
     CDNA,
     DEVICES,
-    TARGETS,
     Target,
     arm_core,
     core_builds,
+    every_target,
     installed_cores,
     use_core,
 )
 from tests.support.amd_emulator import emulate
+from tests.support.older_gpus import OLDER_GPUS, run_as
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -41,6 +42,9 @@ def pytest_addoption(parser):
         help="run only the tests that take a `target`, on this GPU's backends, emulated",
     )
     parser.addoption(
+        "--as-gpu", choices=OLDER_GPUS, help="run an older NVIDIA GPU's builds on this one"
+    )
+    parser.addoption(
         "--emulate-arm",
         action="store_true",
         help="run only the tests that take a `target` or `native`, on Arm's sets under qemu",
@@ -49,6 +53,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if arch := config.getoption("--as-gpu"):
+        run_as(arch)
     on_gpu = torch.cuda.is_available() or config.getoption("--emulate-gpu")
     settings.register_profile(
         "seeded",
@@ -107,7 +113,7 @@ def _own_cache(tmp_path_factory):
 
 
 def pytest_generate_tests(metafunc):
-    targets = list(TARGETS)
+    targets = every_target()
     if metafunc.config.getoption("--emulate-isas"):
         targets += [Target("cpu", "cpu", each.name) for each in core_builds.emulated_sets()]
     if metafunc.config.getoption("--emulate-arm"):

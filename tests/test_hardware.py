@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 import riffle8 as r8
+from riffle8.hardware import capabilities_of
 from tests.support import E4M3, E4M3_FNUZ
 
 
@@ -26,3 +30,11 @@ def test_an_older_architecture_is_given_no_8_bit_instructions(name):
 def test_a_name_that_is_no_architecture_is_refused():
     with pytest.raises(ValueError, match="unknown architecture 'h100'"):
         r8.capabilities("h100")
+
+
+@pytest.mark.parametrize(("name", "units"), [("gfx1100", 96), ("gfx1201", 96), ("gfx942", 48)])
+def test_a_radeons_compute_units_come_in_pairs(name, units, monkeypatch):
+    card = SimpleNamespace(gcnArchName=name, multi_processor_count=48)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    assert capabilities_of.__wrapped__(torch.device("cuda", 0)).processors == units

@@ -69,8 +69,8 @@ ARCHITECTURES = {
             processors=256,
             layout="mfma16",
         ),
-        Capabilities("gfx1100", "amd", processors=48),
-        Capabilities("gfx1200", "amd", _OCP, processors=32),
+        Capabilities("gfx1100", "amd", processors=96),
+        Capabilities("gfx1200", "amd", _OCP, processors=64),
     )
 }
 
@@ -119,8 +119,10 @@ def capabilities_of(device: torch.device) -> Capabilities:
     if device.type != "cuda":
         return Capabilities(device.type, "other", int8=False)
     card = torch.cuda.get_device_properties(device)
-    arch = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return replace(capabilities(arch), processors=card.multi_processor_count)
+    found = capabilities(card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}")
+    # On RDNA, torch counts workgroup processors, which are pairs of compute units.
+    pairs = found.vendor == "amd" and found.lanes == 32
+    return replace(found, processors=card.multi_processor_count * (2 if pairs else 1))
 
 
 @constant_when_compiled

@@ -168,6 +168,13 @@ CASES = [
     ("hopper.linear_large_m", product(256, INT8, n=128, k=16384, zero_point=True), INT8_WGMMA),
     ("hopper.linear_large_m", product(4096, out_dtype=E4M3, returns_amax=True), FP8_OUTPUT),
     ("hopper.linear_weight_only", product(16, **WEIGHT_ONLY), r"mma\S+bf16"),
+    *(
+        ("hopper.linear_weight_only_large_m", problem, r"wgmma\S+f32\.bf16")
+        for problem in (
+            product(4096, bias_dtype=BF16, **WEIGHT_ONLY),
+            product(64, INT8, n=4101, k=1160, w_block=(128, 128), **WEIGHT_ONLY),
+        )
+    ),
     ("hopper.grouped_linear", GroupedLinearProblem(product(128, n=1536, k=2048), 128), FP8_WGMMA),
     ("hopper.grouped_linear", GroupedLinearProblem(product(8192), 8), FP8_WGMMA),
     ("gpu.route", RouteProblem(H100, 1, 128, 8, True, BF16, BF16), r"ex2"),
@@ -212,11 +219,19 @@ def test_plain_triton_compiles_for_other_gpus(arch):
         assert binary.metadata.shared <= hardware.shared_memory
 
 
+@pytest.mark.parametrize("m", [16, 4096])
+def test_an_rtx_50_multiplies_fp8_with_its_full_rate_instruction(m):
+    kernel, problem = KERNELS["gpu.linear"], product(m, hardware=r8.capabilities("sm_120"))
+    binary = kernel.program(problem, kernel.default_config(problem)).compile(problem.hardware)
+    (instruction,) = set(re.findall(r"mma\.sync\S+", binary.asm["ptx"]))
+    assert re.search(r"mxf8f6f4\.block_scale\S+e4m3\.e4m3", instruction)
+
+
 @pytest.mark.parametrize(
     ("name", "make", "row_counts", "most"),
     [
         ("gpu.quantize", rows, range(1, 5000), 2),
-        ("gpu.linear", product, range(1, 5000), 4),
+        ("gpu.linear", product, range(1, 5000), 5),
         ("hopper.linear_small_m", product, range(1, 17), 2),
         ("hopper.linear_large_m", product, range(17, 5000), 9),
     ],

@@ -1,11 +1,15 @@
 """Streams, threads, graphs and very large tensors, on a GPU."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import riffle8 as r8
+from riffle8.backends.gpu import cuda_launch
+from riffle8.models.merge import merge
+from riffle8.offloading import parked
 from riffle8.tools.profile import Workload, precompile, profile
 from tests.support import (
     E4M3,
@@ -47,6 +51,10 @@ VARIANTS = {
     "blocks": {"w_block": (128, 128)},
     "fast, to fp8": {"x_dtype": E5M2, "fast_accum": True, "out_dtype": E4M3, "amax": True},
     "weight-only": {"x_dtype": torch.bfloat16, "weight_only": True, "w_block": (128, 128)},
+    "weight-only, to fp8": {
+        **{"x_dtype": torch.float16, "w_dtype": torch.int8, "weight_only": True},
+        **{"out_dtype": E4M3, "amax": True},
+    },
 }
 
 
@@ -107,6 +115,48 @@ def test_a_chain_of_overlapping_launches_reads_what_came_before(m):
     for _ in range(20):
         graph.replay()
         assert torch.equal(y, expected)
+
+
+@on_hopper
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_ordinary_kernel_follows_whatever_writes_weights(compiled):
+    """It is what makes them visible to a product that fetches them before it waits."""
+    source, layers = r8.quantize(floats(256, 512)), [packed_weight(128, 512, "cuda") for _ in "ab"]
+    w, waiting = r8.preshuffle(source), parked(r8.preshuffle(source), torch.device("cpu"))
+    writers = [lambda: r8.preshuffle(source)]
+    if compiled:
+        writers = [torch.compile(each, fullgraph=True) for each in writers]
+    else:
+        writers += [lambda: w.copy_(source), w.clone, waiting.cuda, lambda: copy.deepcopy(w)]
+        writers += [lambda: merge([r8.Linear(each) for each in layers])]
+    for write in writers:
+        write()
+        with torch.profiler.profile() as trace:
+            write()
+        work = sorted(
+            (each for each in trace.events() if each.device_type.name == "CUDA"),
+            key=lambda each: each.time_range.start,
+        )
+        assert any("FillFunctor<unsigned char>" in each.name for each in work[1:][-3:])
+
+
+@each_size
+def test_a_launch_needs_no_earlier_gpu_work_in_its_thread(m):
+    w, x = packed_weight(256, 512, "cuda"), floats(m, 512)
+    expected = r8.linear(x, w)
+    r8.linear(x, w)  # leaves memory in torch's cache, so that the thread asks CUDA for none
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(r8.linear, x, w).result(), expected)
+
+
+@pytest.mark.skipif(r8.capabilities().arch != "sm_90", reason="needs the GPU's own build")
+def test_tritons_launcher_takes_over_if_its_kernels_change(monkeypatch):
+    k = 1424  # used by no other test
+    w, x = packed_weight(256, k, "cuda"), r8.quantize(floats(4096, k))
+    monkeypatch.setattr(cuda_launch, "parameter_sizes", lambda *_: None)
+    with pytest.warns(UserWarning, match="its own launcher is used"):
+        assert_product(r8.linear(x, w), x, w)
+    assert kernels(x, w) == ["hopper.linear_large_m"]
 
 
 @each_size

@@ -42,6 +42,7 @@ def call_every_operator(device, alone):
     add_layernorm_quantize(x, x, LayerNorm(x[0], None, 1e-5), target)
     gelu_quantize(x, target)
     quantize_input(x, target)
+    torch.ops.riffle8.settle(x.clone())  # only a Hopper GPU calls it
     prompt_attention(*x.expand(3, 1, 1, 5, 64), None, None, 0.1, None, True)
     alone.join(alone.sum(x), 64)
 

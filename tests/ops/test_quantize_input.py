@@ -77,7 +77,7 @@ def test_inductor_quantizes_by_itself_in_one_graph_for_every_m(device, rule):
 def test_the_norm_and_one_quantizer_are_one_kernel():
     model, x = Block("cuda", "int8", k=3072), torch.randn(512, 3072, device="cuda").bfloat16()
     results, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
-    assert code.count(".run(") == 1
+    assert code.count(".run(") == code.count("persistent_reduction(") == 1
     assert code.count("torch.int8)") == 1
     assert max(map(relative_error, results, model(x))) < 1e-2
 

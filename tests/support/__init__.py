@@ -72,14 +72,15 @@ def use_core(chosen):
         yield
 
 
-# A backend that fits the hardware but cannot be imported stays in the list, and fails its tests.
-TARGETS = [
-    Target(backend.name, device, isa)
-    for device in DEVICES
-    for backend in BACKENDS.values()
-    if backend.runs_on(capabilities_of(torch.device(device)))
-    for isa in (None, *(installed_cores() if backend.name == "cpu" else ()))
-]
+def every_target():
+    """A backend that fits the hardware but cannot be imported is listed, and fails its tests."""
+    return [
+        Target(backend.name, device, isa)
+        for device in DEVICES
+        for backend in BACKENDS.values()
+        if backend.runs_on(capabilities_of(torch.device(device)))
+        for isa in (None, *(installed_cores() if backend.name == "cpu" else ()))
+    ]
 
 
 def numpy_type(dtype):

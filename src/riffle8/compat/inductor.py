@@ -1,4 +1,4 @@
-"""Adding a rewrite to the passes that Inductor runs on a functional graph."""
+"""Teaching Inductor about an operator. Graphs without that operator are not affected."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.fx import Node
 def rewrite_calls(operator: Any, can_inline: Callable[..., bool], inline: Callable) -> None:
     """Equal calls of `operator` become one, and then `inline` where `can_inline` allows it.
 
-    Both functions take the operator's arguments. Graphs without the operator are not affected.
+    Both functions take the operator's arguments.
     """
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
@@ -34,3 +34,27 @@ def rewrite_calls(operator: Any, can_inline: Callable[..., bool], inline: Callab
 
     for handler, patterns in zip((merge, spell_out), pass_patterns, strict=False):
         register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=patterns)(handler)
+
+
+def hold_rows_in_registers(operator: Any, longest: int) -> None:
+    """In the kernels that `operator` is inlined into.
+
+    Past 1,024 columns Inductor would loop over a row once for each reduction, and hand it from
+    one loop to the next through memory, in float32.
+    """
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.virtualized import V
+
+    usual_choice = InductorChoices.should_use_persistent_reduction
+
+    def choose(features: Any, cooperative_reduction: bool) -> bool:
+        is_ours = any(
+            str(origin.meta.get("original_aten")) == str(operator)
+            for each in features.reduction_nodes()
+            for origin in each.node.get_origins()
+        )
+        if is_ours and not cooperative_reduction:
+            return V.graph.sizevars.statically_known_leq(features.reduction_numel, longest)
+        return usual_choice(features, cooperative_reduction)
+
+    InductorChoices.should_use_persistent_reduction = staticmethod(choose)  # type: ignore[method-assign]

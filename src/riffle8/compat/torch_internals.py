@@ -22,7 +22,7 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 can_exchange_data = torch._has_compatible_shallow_copy_type
 # (shape, strides, dtype). It passes by the dispatcher, as Inductor's own code does.
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 

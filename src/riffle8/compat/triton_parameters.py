@@ -25,7 +25,7 @@ class MappedMatrix(bytes):
         """described: the address, dtype, shape, tile and shared layout."""
         rows, columns = described[2]
         found = MappedMatrix(_MAP.pack(tensor_map, rows, columns, columns, 1))
-        found.described = described  # type: ignore[assignment]
+        found.described = described
         return found
 
     def for_triton(self) -> Any:

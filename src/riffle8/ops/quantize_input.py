@@ -6,12 +6,13 @@ into the kernel that makes the input. Any other compiler backend calls riffle8's
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from riffle8.blocks import resolve_block
-from riffle8.compat.inductor import rewrite_calls
+from riffle8.compat.inductor import hold_rows_in_registers, rewrite_calls
 from riffle8.compat.torch_internals import constant_when_compiled
 from riffle8.formats import FORMATS, HALF_DTYPES, SMALLEST_AMAX
 from riffle8.hardware import capabilities_of
@@ -20,6 +21,8 @@ from riffle8.ops.choice import Choice, choose
 from riffle8.ops.definition import define_operator, needs_gradient, planned
 from riffle8.ops.storage import Storage
 from riffle8.ops.target import Target
+
+_LONGEST_HELD_ROW = 16384
 
 
 def target_apart(x: Tensor, w: Storage, bias: Tensor | None) -> Target | None:
@@ -42,8 +45,13 @@ def _gains_from_fusion(device: torch.device) -> bool:
 
 @planned
 def _plan(x: Form, target_fields: tuple) -> Choice | None:
-    problem = Target._make((*target_fields, None)).problem(x)
-    return choose(problem, x[2]) if math.prod(x[0]) else None
+    shape, dtype, device = x
+    problem = Target._make((*target_fields, None)).problem((_as_matrix(shape), dtype, device))
+    return choose(problem, device) if math.prod(shape) else None
+
+
+def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1]
 
 
 def _run(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
@@ -55,7 +63,7 @@ def _run(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
 
 
 def _allocate(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-    grid = target.computed_grid(x.shape)
+    grid = target.computed_grid(_as_matrix(x.shape))  # as products take it, so they can share it
     return x.new_empty(x.shape, dtype=target.dtype), x.new_empty(grid, dtype=torch.float32)
 
 
@@ -66,7 +74,9 @@ def _shapes(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _teach_inductor() -> None:
-    rewrite_calls(torch.ops.riffle8.quantize_input.default, _can_spell_out, _spelled_out)
+    operator = torch.ops.riffle8.quantize_input.default
+    rewrite_calls(operator, _can_spell_out, _spelled_out)
+    hold_rows_in_registers(operator, _LONGEST_HELD_ROW)
 
 
 def _can_spell_out(x: Tensor, rule: str, scale: Tensor | None) -> bool:
@@ -88,14 +98,14 @@ def _spelled_out(x: Tensor, rule: str, scale: Tensor | None) -> tuple[Tensor, Te
     format, values = FORMATS[target.dtype], x.float()
     if scale is None:
         values = values.unflatten(-1, (-1, _group_size(target, x.shape[-1])))
-        amax = values.abs().amax(-1)
+        amax = values.abs().amax(-1).reshape(_as_matrix(values.shape[:-1]))
         amax = amax if target.amax_limit is None else amax.clamp_max(target.amax_limit)
         computed = amax.clamp_min(SMALLEST_AMAX) / format.qmax
-        values = (values * computed.reciprocal().unsqueeze(-1)).flatten(-2)
+        values = (values * computed.reciprocal().view(*values.shape[:-1], 1)).flatten(-2)
     else:
         computed, values = scale.new_empty(0), values / scale.view(())
-    # Even a computed scale needs the clamp: Inductor may round x between its two readings.
-    values = values.clamp(*target.problem(form_of(x)).bounds)
+    if scale is not None or target.amax_limit is not None:
+        values = values.clamp(*target.problem(form_of(x)).bounds)
     codes = (values if format.is_float else values.round()).to(target.dtype)
     return codes.contiguous(), computed.contiguous()
 

@@ -15,7 +15,7 @@ from riffle8.backends.reference.quantize import dequantize
 from riffle8.blocks import Block, resolve_block
 from riffle8.compat.torch_internals import constant_when_compiled
 from riffle8.formats import FORMATS, Format, dtype_name
-from riffle8.hardware import Capabilities, capabilities_of, uses_fnuz
+from riffle8.hardware import Capabilities, capabilities_of
 from riffle8.layouts import LAYOUTS, PLAIN, Layout
 from riffle8.ops.input_rule import InputRule
 from riffle8.ops.safety_net import try_backends
@@ -168,10 +168,10 @@ class Storage(NamedTuple):
         try_backends(self.packed)
         auto, source, device = layout is None, self.logical(), self.packed.device
         if layout is None:
-            layout = LAYOUTS[_best_layout_on(device, self.packed.element_size())]
+            name, fnuz = _layout_and_dialect(device, self.packed.element_size())
+            layout = LAYOUTS[name]
             if self.scale is not None:
-                format = FORMATS[self.packed.dtype].in_dialect(fnuz=uses_fnuz(device))
-                source = source.in_dialect(format)
+                source = source.in_dialect(FORMATS[self.packed.dtype].in_dialect(fnuz=fnuz))
         is_int8_weight = source.packed.dtype == torch.int8 and len(self.shape) > 1
         packed = layout.shuffle(source.packed)
         if is_compiling() or packed.untyped_storage() is self.packed.untyped_storage():
@@ -220,8 +220,9 @@ def best_layout(hardware: Capabilities, itemsize: int = 1) -> Layout:
 
 
 @constant_when_compiled
-def _best_layout_on(device: torch.device, itemsize: int) -> str:
-    return best_layout(capabilities_of(device), itemsize).name
+def _layout_and_dialect(device: torch.device, itemsize: int) -> tuple[str, bool]:
+    hardware = capabilities_of(device)
+    return best_layout(hardware, itemsize).name, hardware.fnuz
 
 
 def plain_storage(

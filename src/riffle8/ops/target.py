@@ -83,7 +83,7 @@ class Target(NamedTuple):
         rows, k = codes.shape[:-1].numel(), codes.shape[-1]
         if isinstance(self.block, str):
             return scale, (torch.sym_max(rows, 1), k)
-        return scale.view(rows, scale.shape[-1]), (1, self.block[-1])
+        return scale if scale.dim() == 2 else scale.view(rows, scale.shape[-1]), (1, self.block[-1])
 
     def flat(self) -> tuple[str, Tensor | None]:
         """For an operator, which cannot take a block that may be a name or extents."""

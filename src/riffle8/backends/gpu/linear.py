@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from riffle8.backends.gpu.codes import element_type, is_native, widen
+from riffle8.backends.gpu.codes import element_type, widen
 from riffle8.backends.gpu.epilogue import (
     Epilogue,
     apply_terms,
@@ -16,6 +16,15 @@ from riffle8.backends.gpu.epilogue import (
     row_terms,
     stored_dtype,
 )
+from riffle8.backends.gpu.linear_config import (
+    SHORTEST_STEP,
+    LinearConfig,
+    candidate_configs,
+    default_config,
+    sums_by_step,
+    weights_first,
+    widens,
+)
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
@@ -24,27 +33,12 @@ from riffle8.backends.gpu.program import (
     size_like,
 )
 from riffle8.backends.gpu.split_k import SplitsK, sums_dtype
-from riffle8.backends.gpu.tiles import scale_row, tile_position
+from riffle8.backends.gpu.tiles import await_inputs, scale_row, tile_position
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
-from riffle8.formats import FORMATS, HALF_DTYPES, Format
+from riffle8.formats import FORMATS, Format
+from riffle8.hardware import Capabilities
 from riffle8.problem import LinearProblem
-
-_SHORTEST_STEP = 32  # the K of one 8-bit matrix instruction
-_PRECISE_STEP = 128  # how many FP8 products a tensor core may sum before float32 takes over
-
-
-@dataclass(frozen=True)
-class LinearConfig:
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    warps: int
-    stages: int
-    splits: int = 1  # of K, among programs
-
-    def tiles(self, problem: LinearProblem) -> int:
-        return ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
 
 
 @dataclass(frozen=True)
@@ -61,11 +55,14 @@ class _Constants:
     w_block_k: int
     x_k_blocks: int
     w_k_blocks: int
-    widens: bool  # the operands become floats of 16 bits or more before they are multiplied
-    weights_first: bool  # wgmma takes only its first operand from registers, where w is widened
+    widens: bool
+    weights_first: bool
     is_integer: bool
-    sums_by_step: bool  # each step's sum is scaled, and added to the others in float32
+    sums_by_step: bool
     epilogue: Epilogue
+    masks_rows: bool  # many copies of x's last row would queue for its one line of the cache
+    scales_by_one: bool
+    dependent_launch: bool
 
 
 @triton.jit
@@ -86,6 +83,7 @@ def _linear_kernel(
 ) -> None:
     TILE_M: tl.constexpr = C.config.tile_m
     TILE_N: tl.constexpr = C.config.tile_n
+    await_inputs(C.dependent_launch)
     tile, split = tl.program_id(0) // C.config.splits, tl.program_id(0) % C.config.splits
     tile_row, tile_column = tile_position(tile, tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N))
     out_row = tile_row * TILE_M + tl.arange(0, TILE_M)
@@ -98,9 +96,9 @@ def _linear_kernel(
         )  # fmt: skip
         y = finish(y, inside, out_scale_ptr, amax_ptr, C.epilogue.output)
     else:
-        row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
+        column = tl.minimum(out_column, n - 1)
         y = _tile_sums(
-            x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, row, column, split, C
+            x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, out_row, column, m, split, C
         )
         out_ptr += split.to(tl.int64) * m * n
     tl.store(out_ptr + out_row.to(tl.int64)[:, None] * n + out_column[None, :], y, inside)
@@ -124,7 +122,9 @@ def tile_product(
     """One tile of the result, in float32. No row from m on, or column from n on, is read."""
     # Past an edge, read the last row again: that needs no mask, and the result is not stored.
     row, column = tl.minimum(out_row, m - 1), tl.minimum(out_column, n - 1)
-    sums = _tile_sums(x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, row, column, 0, C)
+    sums = _tile_sums(
+        x_ptr, x_scale_ptr, x_zero_point_ptr, w_ptr, w_scale_ptr, out_row, column, m, 0, C
+    )
     of_rows = row_terms(x_scale_ptr, x_zero_point_ptr, row, C.epilogue)
     of_columns = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, column, C.epilogue)
     return apply_terms(sums, of_rows, of_columns, 0, C.epilogue)
@@ -137,8 +137,9 @@ def _tile_sums(
     x_zero_point_ptr: tl.tensor,
     w_ptr: tl.tensor,
     w_scale_ptr: tl.tensor,
-    row: tl.tensor,
+    out_row: tl.tensor,
     column: tl.tensor,
+    m: tl.tensor,
     split: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
@@ -146,13 +147,15 @@ def _tile_sums(
     TILE_K: tl.constexpr = C.config.tile_k
     L: tl.constexpr = C.layout_rows
     P: tl.constexpr = C.layout_columns
+    row, has_row = tl.minimum(out_row, m - 1), out_row < m
     x_rows = x_ptr + row.to(tl.int64) * C.k
     w_rows = w_ptr + (column // L).to(tl.int64) * (L * C.padded_k) + column % L * P
     x_scales = scale_row(row, C.epilogue.x_block_rows).to(tl.int64) * C.x_k_blocks
     w_scales = scale_row(column, C.epilogue.w_block_rows).to(tl.int64) * C.w_k_blocks
 
-    PRODUCT: tl.constexpr = tl.int32 if C.is_integer else tl.float32
-    sums = tl.zeros([C.config.tile_m, C.config.tile_n], tl.float32 if C.sums_by_step else PRODUCT)
+    ROWS: tl.constexpr = 1 if C.weights_first else 0  # the axis of the sums
+    INTEGERS: tl.constexpr = C.is_integer and not C.sums_by_step
+    sums = tl.zeros([C.config.tile_m, C.config.tile_n], tl.int32 if INTEGERS else tl.float32)
     if C.weights_first:
         sums = sums.T
     for step in range(C.steps):
@@ -161,38 +164,50 @@ def _tile_sums(
         x_tile = x_rows[:, None] + k[None, :]
         w_tile = w_rows[:, None] + (k if L == 1 else k // P * (L * P) + k % P)[None, :]
         if C.config.splits * C.steps * TILE_K == C.k:
-            x, w = tl.load(x_tile), tl.load(w_tile)
+            x = tl.load(x_tile, has_row[:, None], 0.0) if C.masks_rows else tl.load(x_tile)
+            w = tl.load(w_tile)
         else:
-            x = tl.load(x_tile, k[None, :] < C.k, 0.0)
+            has_k = k[None, :] < C.k
+            x = tl.load(x_tile, has_k & has_row[:, None] if C.masks_rows else has_k, 0.0)
             w = tl.load(w_tile, k[None, :] < C.padded_k, 0.0)
         if C.widens:
             WIDE: tl.constexpr = x.dtype if C.x_format is None else tl.float16
             x, w = widen(x, C.x_format, WIDE), widen(w, C.w_format, WIDE)
 
-        w_scale = w_scales + tl.minimum(first // C.w_block_k, C.w_k_blocks - 1)
-        if C.weights_first and C.sums_by_step:
-            sums += tl.dot(w, x.T) * tl.load(w_scale_ptr + w_scale)[:, None]
-        elif C.weights_first:
-            sums = tl.dot(w, x.T, sums)
-        elif C.sums_by_step:
-            part = tl.dot(x, w.T, out_dtype=PRODUCT, input_precision="ieee")
+        if C.sums_by_step:
+            part = _multiply(x, w, None, C)
             x_scale = x_scales + tl.minimum(first // C.x_block_k, C.x_k_blocks - 1)
+            w_scale = w_scales + tl.minimum(first // C.w_block_k, C.w_k_blocks - 1)
             if x_zero_point_ptr is not None:
-                part -= (
-                    tl.load(x_zero_point_ptr + x_scale)[:, None]
-                    * tl.sum(w.to(tl.int32), 1)[None, :]
-                )
+                zero_point = tl.load(x_zero_point_ptr + x_scale).expand_dims(1 - ROWS)
+                part -= zero_point * tl.sum(w.to(tl.int32), 1).expand_dims(ROWS)
             part = part.to(tl.float32)
             if C.w_k_blocks > 1:
-                part *= tl.load(w_scale_ptr + w_scale)[None, :]
+                part *= tl.load(w_scale_ptr + w_scale).expand_dims(ROWS)
             if C.x_k_blocks > 1:
-                sums += part * tl.load(x_scale_ptr + x_scale)[:, None]
+                sums += part * tl.load(x_scale_ptr + x_scale).expand_dims(1 - ROWS)
             else:
                 # Triton would fold a bare addition into the product, and so into its short sums.
                 sums = tl.fma(part, 1.0, sums)
         else:
-            sums = tl.dot(x, w.T, sums, out_dtype=PRODUCT, input_precision="ieee")
+            sums = _multiply(x, w, sums, C)
     return sums.T if C.weights_first else sums
+
+
+@triton.jit
+def _multiply(x: tl.tensor, w: tl.tensor, sums: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """`x @ w.T` or its transpose, added to the sums unless they are None."""
+    a, b = (w, x) if C.weights_first else (x, w)
+    if C.scales_by_one:
+        a_ones = tl.full([a.shape[0], a.shape[1] // 32], 127, tl.uint8)  # a biased exponent
+        b_ones = tl.full([b.shape[0], b.shape[1] // 32], 127, tl.uint8)
+        A: tl.constexpr = "e4m3" if a.dtype == tl.float8e4nv else "e5m2"
+        B: tl.constexpr = "e4m3" if b.dtype == tl.float8e4nv else "e5m2"
+        product = tl.dot_scaled(a, a_ones, A, b.T, b_ones, B, sums)
+    else:
+        SUM: tl.constexpr = tl.int32 if C.is_integer else tl.float32
+        product = tl.dot(a, b.T, sums, out_dtype=SUM, input_precision="ieee")
+    return product
 
 
 class TritonLinear(SplitsK[LinearConfig]):
@@ -207,8 +222,8 @@ class TritonLinear(SplitsK[LinearConfig]):
     def _declines_operands(self, problem: LinearProblem) -> str | None:
         if problem.w_block is None:
             return "takes 8-bit weights"
-        if problem.longest_step < _SHORTEST_STEP:
-            return f"scale blocks must span a multiple of {_SHORTEST_STEP} along K"
+        if problem.longest_step < SHORTEST_STEP:
+            return f"scale blocks must span a multiple of {SHORTEST_STEP} along K"
         if problem.is_integer and not problem.hardware.int8:
             return f"{problem.hardware.arch} is not known to multiply INT8"
         if max(problem.m, problem.n, problem.layout.tile_rows * problem.padded_k) >= 2**31:
@@ -216,32 +231,13 @@ class TritonLinear(SplitsK[LinearConfig]):
         return None
 
     def default_config(self, problem: LinearProblem) -> LinearConfig:
-        m, n = problem.m, problem.n
-        if m <= 16:
-            return _fit(problem, 16, 32)  # narrow, so that every processor has weights to read
-        if m <= 64:
-            return _fit(problem, 64, 64 if _widens_only_w(problem) else 32)
-        if ceil_div(m, 128) * ceil_div(n, 128) < problem.hardware.processors:
-            return _fit(problem, 64, 64)
-        is_vast = ceil_div(m, 256) * ceil_div(n, 128) >= 2 * problem.hardware.processors
-        if is_vast and _widens_only_w(problem) and not problem.scales_vary_along_k:
-            return _fit(problem, 256, 128)  # each weight is widened once for all of a tile's rows
-        return _fit(problem, 128, 128)
+        return default_config(problem)
 
     def configs(self, problem: LinearProblem) -> Sequence[LinearConfig]:
-        tiles = [(16, 32), (16, 64), (64, 32), (64, 64), (64, 128), (128, 128)]
-        if _widens_only_w(problem) and not problem.scales_vary_along_k:
-            tiles.append((256, 128))
-        return [_fit(problem, *tile) for tile in tiles]
+        return candidate_configs(problem)
 
     def program(self, problem: LinearProblem, config: LinearConfig) -> Program:
         hardware, layout = problem.hardware, problem.layout
-        widens = problem.weight_only or not all(
-            is_native(dtype, hardware) for dtype in (problem.x_dtype, problem.w_dtype)
-        )
-        # On AMD, Triton 3.6 can give each of two FP8 operands the other's format.
-        widens |= hardware.vendor == "amd" and problem.x_dtype != problem.w_dtype
-        in_short_accumulators = not (widens or problem.is_integer) and hardware.vendor == "nvidia"
         constants = _Constants(
             config,
             problem.k,
@@ -255,12 +251,15 @@ class TritonLinear(SplitsK[LinearConfig]):
             problem.w_block[1] if problem.w_block else problem.k,
             problem.x_k_blocks,
             problem.w_k_blocks,
-            widens,
-            _widens_only_w(problem) and config.tile_n >= 64,
+            widens(problem),
+            weights_first(problem, config),
             problem.is_integer,
-            sums_by_step=problem.scales_vary_along_k
-            or (in_short_accumulators and not problem.fast_accum),
-            epilogue=Epilogue.of(problem),
+            sums_by_step(problem),
+            Epilogue.of(problem),
+            masks_rows=hardware.vendor == "nvidia" and config.tile_m <= 64,
+            scales_by_one=_has_half_rate_fp8(hardware)
+            and not (widens(problem) or problem.is_integer),
+            dependent_launch=hardware.dependent_launch,
         )
         x, w = (
             pointer(element_type(each, hardware), aligned=True)
@@ -269,7 +268,14 @@ class TritonLinear(SplitsK[LinearConfig]):
         out = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
         operands = operand_arguments(problem, x, w, pointer(out, aligned=True))
         arguments = (*operands, INT32, size_like(problem.n))
-        return Program(_linear_kernel, arguments, constants, config.warps, config.stages)
+        return Program(
+            _linear_kernel,
+            arguments,
+            constants,
+            config.warps,
+            config.stages,
+            hardware.dependent_launch,
+        )
 
     def bind(
         self, problem: LinearProblem, config: LinearConfig, launch: Callable[..., None]
@@ -282,20 +288,6 @@ class TritonLinear(SplitsK[LinearConfig]):
         return run
 
 
-def _widens_only_w(problem: LinearProblem) -> bool:
-    return problem.x_dtype in HALF_DTYPES and problem.hardware.arch == "sm_90"
-
-
-def _fit(problem: LinearProblem, tile_m: int, tile_n: int) -> LinearConfig:
-    """A configuration for this tile that fits the architecture's shared memory."""
-    hardware, itemsize = problem.hardware, problem.x_dtype.itemsize
-    tile_k = problem.longest_step
-    if tile_m * tile_n > 64 * 64 or itemsize == 4:
-        tile_k = min(tile_k, _PRECISE_STEP // itemsize)
-    if hardware.vendor == "amd" and hardware.lanes == 32:
-        tile_k = _SHORTEST_STEP  # RDNA holds whole rows in each lane; longer ones spill
-    stage_bytes = (tile_m * itemsize + tile_n) * tile_k
-    most_stages = 5 if hardware.vendor == "nvidia" else 2
-    # Operands that are widened pass through shared memory once more.
-    stages = min(hardware.shared_memory // stage_bytes - 2, most_stages)
-    return LinearConfig(tile_m, tile_n, tile_k, 8 if tile_m >= 128 else 4, max(stages, 1))
+def _has_half_rate_fp8(hardware: Capabilities) -> bool:
+    """There, only the instruction that takes block scales multiplies FP8 at the full rate."""
+    return hardware.arch == "sm_120"  # for sm_121, Triton 3.7 would turn that one into bf16

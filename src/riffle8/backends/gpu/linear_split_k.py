@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from riffle8.backends.gpu.linear import LinearConfig, TritonLinear
+from riffle8.backends.gpu.linear import TritonLinear
+from riffle8.backends.gpu.linear_config import LinearConfig
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
 

@@ -128,7 +128,8 @@ def launcher(program: Program, hardware: Capabilities, device: torch.device) -> 
     """`launch(programs, *arguments)`, which runs on the device's current stream."""
     binary = program.compile(hardware)
     if hardware.vendor == "nvidia":
-        return cuda_launch(binary, [each and each.type for each in program.arguments], device)
+        kinds = [None if each is None else each.type for each in program.arguments]
+        return cuda_launch(binary, kinds, device)
     return direct_launch(binary, device)
 
 

@@ -214,9 +214,9 @@ def bind_tiles(
 
     def run(operands: LinearOperands, offsets: Tensor | None = None) -> None:
         x, x_scale, zero_point, w, w_scale, w_sums, bias, out, *outputs = addresses(operands)
-        x, w, out = x_map.at(x), w_map.at(w), out_map.at(out) if out_map else out
-        inputs = x, x_scale, zero_point, w, w_scale, w_sums, bias
-        launch(programs, *inputs, out, *outputs, address(offsets), m, n)
+        inputs = x_map.at(x), x_scale, zero_point, w_map.at(w), w_scale, w_sums, bias
+        result = out_map.at(out) if out_map else out
+        launch(programs, *inputs, result, *outputs, address(offsets), m, n)
 
     return aligning_rows(run, problem)
 

@@ -205,7 +205,7 @@ def _consume(
             sums = _multiply_stage(ring, stage, sums, scales, CONSUMER, C)
 
         if CONFIG.k_shares == 2:
-            sums = (_exchange(sums[0], exchange, turn // C.steps & 1, CONSUMER),)
+            sums = (_exchange(sums[0], exchange, turn // C.steps & 1, CONSUMER),)  # type: ignore[assignment, misc]
         if CONSUMER % CONFIG.k_shares == 0:
             for part in gl.static_range(CONFIG.parts):
                 start = first_column + (CONSUMER * CONFIG.parts + part) * 64
