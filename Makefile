@@ -18,7 +18,7 @@ MODEL_TESTS := tests/models tests/runtime tests/compat tests/nn tests/convert te
 	tests/checkpoints/test_load.py tests/checkpoints/test_hub.py tests/cli/test_chat.py \
 	tests/cli/test_serve.py
 
-.PHONY: demo test test-matrix test-isas check-gpu check-gpu-memory lint
+.PHONY: demo test test-matrix test-isas check-gpu check-older-gpus check-gpu-memory lint
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare

@@ -72,6 +72,21 @@ def test_an_encoders_layers_agree_with_the_reference(device, scheme, bound):
         assert "gpu.linear" not in used
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "int8-rotated"])
+@torch.no_grad()
+def test_an_encoder_is_as_near_to_float32_fused_as_not(device, scheme):
+    tokenizer, sentences = AutoTokenizer.from_pretrained(ENCODER), TEXT.split(". ")[:24]
+    inputs = tokenizer(sentences, padding=True, return_tensors="pt").to(device)
+    exact = AutoModel.from_pretrained(ENCODER, dtype=torch.float32).to(device)(**inputs)[0]
+    seen = inputs.attention_mask.bool()
+    errors = []
+    for fuse in (False, True):
+        model = r8.load(ENCODER, scheme, device=device, dtype=torch.bfloat16, fuse=fuse)
+        assert ("not fused" in r8.explain(model)) != fuse
+        errors += [relative_error(model(**inputs)[0][seen], exact[seen]) for _ in range(1 + fuse)]
+    assert max(errors[1:]) < 1.05 * errors[0], errors
+
+
 @torch.no_grad()
 def test_a_chat_model_is_as_near_to_float32_fused_as_not(chat):
     _, tokens, exact = chat
