@@ -337,8 +337,10 @@ def multiply(
     if bias is not None and type(bias) is not torch.nn.Parameter:
         bias = _values(bias, "bias")
     if is_compiling() and scale is None and (target := target_apart(operand, weight, bias)):
-        operand, scale = quantize_input(operand, target)
-        scale, block = target.for_product(operand, scale)
+        codes, scale = quantize_input(operand, target)
+        scale, block = target.for_product(codes, scale)
+        dtype = out_dtype or x.dtype
+        return linear_ops.linear_detached(codes, scale, block, weight, bias, dtype, fast_accum)
     return linear_ops.linear(operand, scale, block, weight, bias, out_dtype or x.dtype, fast_accum)
 
 

@@ -12,9 +12,11 @@ from riffle8.ops import ranks
 from riffle8.ops.add_layernorm_quantize import LayerNorm, add_layernorm_quantize
 from riffle8.ops.experts import scatter_quantize, sort_choices
 from riffle8.ops.gelu_quantize import gelu_quantize
+from riffle8.ops.linear import linear_detached
 from riffle8.ops.prompt_attention import prompt_attention
 from riffle8.ops.quantize_input import quantize_input
 from riffle8.ops.target import Target
+from riffle8.tensor import storage_of
 from tests.support import packed_weight, tiny_model
 
 
@@ -41,7 +43,8 @@ def call_every_operator(device, alone):
     scatter_quantize(x[:2], sort_choices(tokens, 2)[0], target)
     add_layernorm_quantize(x, x, LayerNorm(x[0], None, 1e-5), target)
     gelu_quantize(x, target)
-    quantize_input(x, target)
+    w = storage_of(packed_weight(16, 64, device, "int8"))
+    linear_detached(*quantize_input(x, target), (1, 64), w, None, x.dtype, False)
     torch.ops.riffle8.settle(x.clone())  # only a Hopper GPU calls it
     prompt_attention(*x.expand(3, 1, 1, 5, 64), None, None, 0.1, None, True)
     alone.join(alone.sum(x), 64)

@@ -59,7 +59,7 @@ def test_inductor_quantizes_by_itself_in_one_graph_for_every_m(device, rule):
     model, x = Block(device, *RULES[rule]), torch.randn(2, 5, 256, device=device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     _, (code,) = run_and_get_code(compiled, x)
-    assert calls_in(code, "linear") == 3
+    assert calls_in(code, "linear_detached") == 3
     if has_fp8(device):
         assert calls_in(code, "quantize_input") == 0
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -72,6 +72,7 @@ def define_operator(
     *,
     mutates: tuple[str, ...] = (),
     gradient: Gradient | None = None,
+    detached: bool = False,
 ) -> Callable[P, ResultT]:
     """`run`, which passes through the operator `riffle8::name` whenever torch has to see it.
 
@@ -80,6 +81,8 @@ def define_operator(
 
     allocate: takes `run`'s arguments, and gives empty results of the right shapes.
     mutates: the tensors that `run` writes to.
+    detached: no argument ever takes a gradient. The operator then leaves out torch's Python layer
+        for autograd, which is half of what a call from a compiled graph costs.
     """
     hints = typing.get_type_hints(run)
     returns = hints.pop("return")
@@ -90,14 +93,18 @@ def define_operator(
         values = iter(flat)
         return [each.rebuild(values) for each in carriers]
 
-    operator = torch.library.custom_op(
-        f"riffle8::{name}",
-        lambda *flat: run(*regrouped(flat)),  # type: ignore[call-arg]
-        mutates_args=mutates,
-        schema=_schema(slots, mutates, returns),
-    )
+    def run_flat(*flat: Any) -> Any:
+        return run(*regrouped(flat))  # type: ignore[call-arg]
+
+    full_name, schema = f"riffle8::{name}", _schema(slots, mutates, returns)
+    if detached:
+        torch.library.define(full_name, schema, tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(full_name, "default", run_flat)
+        operator = getattr(torch.ops.riffle8, name).default
+    else:
+        operator = torch.library.custom_op(full_name, run_flat, mutates_args=mutates, schema=schema)
     if allocate is not None:
-        operator.register_fake(lambda *flat: allocate(*regrouped(flat)))
+        torch.library.register_fake(operator, lambda *flat: allocate(*regrouped(flat)))
     if gradient is not None:
         _register_gradient(operator, gradient, [slot for slot, _ in slots], regrouped)
     differentiable = [list(hints).index(each) for each in gradient.of] if gradient else []

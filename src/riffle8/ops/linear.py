@@ -209,3 +209,4 @@ def _unrounded(
 linear = define_operator(
     "linear", _run, _allocate, gradient=Gradient(("x", "bias"), _remember, _gradients, _unrounded)
 )
+linear_detached = define_operator("linear_detached", _run, _allocate, detached=True)

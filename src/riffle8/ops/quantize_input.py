@@ -114,4 +114,4 @@ def _group_size(target: Target, columns: int) -> int:
     return min(resolve_block(target.block, (columns,))[0], columns)
 
 
-_operator = define_operator("quantize_input", _run, _shapes)
+_operator = define_operator("quantize_input", _run, _shapes, detached=True)
