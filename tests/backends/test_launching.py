@@ -8,6 +8,7 @@ import torch
 
 import riffle8 as r8
 from riffle8.backends.gpu import cuda_launch
+from riffle8.direct_calls import call_directly
 from riffle8.models.merge import merge
 from riffle8.offloading import parked
 from riffle8.tools.profile import Workload, precompile, profile
@@ -115,6 +116,29 @@ def test_a_chain_of_overlapping_launches_reads_what_came_before(m):
     for _ in range(20):
         graph.replay()
         assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "rotation", "rule"),
+    [
+        ("fp8", "row", None, r8.InputRule(amax_limit=2.0)),
+        ("fp8", (128, 128), None, r8.InputRule()),
+        ("int8", "row", 64, r8.InputRule()),
+    ],
+)
+@torch.no_grad()
+def test_a_layers_direct_call_gives_the_bits_of_the_general_one(dtype, block, rotation, rule):
+    w = packed_weight(264, 512, "cuda", dtype, block, rotation=rotation).with_inputs(rule)
+    layer = r8.Linear(w, floats(1, 264)[0])
+    for x in (floats(9, 512), floats(300, 512).view(2, 150, 512)):
+        assert torch.equal(call_directly(x, layer.weight, layer.bias), r8.linear(x, w, layer.bias))
+    shifted, strided = floats(1, 9 * 512 + 1)[0, 1:].view(9, 512), floats(512, 9).T
+    for x in (shifted, strided, floats(9, 512).double(), floats(0, 512), floats(1, 512)):
+        assert torch.equal(layer(x), r8.linear(x, w, layer.bias))
+    with pytest.raises(ValueError, match=r"x must have shape \[\.\.\., 512\]"):
+        layer(floats(9, 256))
+    with torch.enable_grad():
+        assert layer(floats(9, 512).requires_grad_()).requires_grad
 
 
 @on_hopper

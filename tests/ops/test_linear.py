@@ -265,7 +265,7 @@ def test_weight_only(target, dtype, block, float_dtype):
         )
         assert_native(target, x, w, out_dtype=F32)
         if target.backend == "hopper" and float_dtype != F32:
-            name = "hopper.linear_weight_only" + "_large_m" * (m > 32)
+            name = "hopper.linear_weight_only" + "_large_m" * (m > 16)
             assert kernels(x, w, out_dtype=F32) == [name]
         assert relative_error(r8.linear(x, w, out_dtype=F32), x.double() @ exact_values(w).T) < 1e-5
 

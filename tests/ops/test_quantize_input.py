@@ -1,5 +1,7 @@
 """Under `torch.compile`, an input is quantized once, in the kernel that makes it."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -78,7 +80,7 @@ def test_the_norm_and_one_quantizer_are_one_kernel():
     model, x = Block("cuda", "int8", k=3072), torch.randn(512, 3072, device="cuda").bfloat16()
     results, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
     assert code.count(".run(") == code.count("persistent_reduction(") == 1
-    assert code.count("torch.int8)") == 1
+    assert len(re.findall(r"= empty_strided_cuda.+torch\.int8", code)) == 1
     assert max(map(relative_error, results, model(x))) < 1e-2
 
 

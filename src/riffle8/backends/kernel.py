@@ -1,7 +1,7 @@
 """What every kernel offers to the code that chooses among them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -281,6 +281,16 @@ class UntunedKernel(Kernel[ProblemT, None, LaunchT]):
 
     def default_config(self, problem: ProblemT) -> None:
         return None
+
+
+def offering(by_address: Callable[..., None], launch: LaunchT) -> LaunchT:
+    """Notes a cheaper form of `launch`. It takes each tensor's address, and no tuple."""
+    launch.by_address = by_address  # type: ignore[attr-defined]
+    return launch
+
+
+def address_form(launch: object) -> Callable[..., None] | None:
+    return getattr(launch, "by_address", None)
 
 
 def describe_error(error: Exception) -> str:

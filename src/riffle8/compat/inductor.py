@@ -36,14 +36,13 @@ def rewrite_calls(operator: Any, can_inline: Callable[..., bool], inline: Callab
         register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=patterns)(handler)
 
 
-def hold_rows_in_registers(operator: Any, longest: int) -> None:
+def hold_rows_in_registers(operator: Any) -> None:
     """In the kernels that `operator` is inlined into.
 
     Past 1,024 columns Inductor would loop over a row once for each reduction, and hand it from
     one loop to the next through memory, in float32.
     """
     from torch._inductor.choices import InductorChoices
-    from torch._inductor.virtualized import V
 
     usual_choice = InductorChoices.should_use_persistent_reduction
 
@@ -53,8 +52,8 @@ def hold_rows_in_registers(operator: Any, longest: int) -> None:
             for each in features.reduction_nodes()
             for origin in each.node.get_origins()
         )
-        if is_ours and not cooperative_reduction:
-            return V.graph.sizevars.statically_known_leq(features.reduction_numel, longest)
+        if is_ours and not cooperative_reduction and features.reduction_numel.is_number:
+            return True
         return usual_choice(features, cooperative_reduction)
 
     InductorChoices.should_use_persistent_reduction = staticmethod(choose)  # type: ignore[method-assign]

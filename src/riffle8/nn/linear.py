@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from riffle8.compat.modules import own_parameters
+from riffle8.direct_calls import call_directly
 from riffle8.formats import FORMATS, dtype_name
 from riffle8.functional import multiply
 from riffle8.nn.weight_updates import take_stored_weight
@@ -40,10 +42,14 @@ class Linear(nn.Linear):
         self.register_parameter("bias", None if bias is None else as_parameter(bias))
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        # As attributes, they would first be looked for in vain, which takes a microsecond.
+        own = own_parameters(self)
+        weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         if type(weight) is not PackedTensor:  # someone has put a plain tensor back
             return super().forward(input)
-        return multiply(input, oriented(weight), self.bias)
+        output = call_directly(input, weight, bias)
+        return multiply(input, oriented(weight), bias) if output is None else output
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         key, weight, errors = f"{prefix}weight", self.weight, rest[-1]

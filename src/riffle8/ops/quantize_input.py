@@ -22,7 +22,8 @@ from riffle8.ops.definition import define_operator, needs_gradient, planned
 from riffle8.ops.storage import Storage
 from riffle8.ops.target import Target
 
-_LONGEST_HELD_ROW = 16384
+# For an H100's rows of 12,288, Inductor's fused kernel took longer than its own and ours together.
+_LONGEST_HELD_ROW = 8192
 
 
 def target_apart(x: Tensor, w: Storage, bias: Tensor | None) -> Target | None:
@@ -76,7 +77,7 @@ def _shapes(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
 def _teach_inductor() -> None:
     operator = torch.ops.riffle8.quantize_input.default
     rewrite_calls(operator, _can_spell_out, _spelled_out)
-    hold_rows_in_registers(operator, _LONGEST_HELD_ROW)
+    hold_rows_in_registers(operator)
 
 
 def _can_spell_out(x: Tensor, rule: str, scale: Tensor | None) -> bool:
@@ -89,8 +90,10 @@ def _can_spell_out(x: Tensor, rule: str, scale: Tensor | None) -> bool:
     ):
         return False  # Triton has no such type there
     # Inductor would take each of a rotation's six rounds through memory.
-    columns = x.shape[-1]
-    return not target.rotation and bool(columns % _group_size(target, columns) == 0)
+    if target.rotation:
+        return False
+    size = _group_size(target, x.shape[-1])
+    return scale is not None or bool(x.shape[-1] % size == 0 and size <= _LONGEST_HELD_ROW)
 
 
 def _spelled_out(x: Tensor, rule: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:

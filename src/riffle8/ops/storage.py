@@ -181,7 +181,8 @@ class Storage(NamedTuple):
             None if each is None else each.clone() for each in numbers
         )
         sums = sum_codes(source.packed) if is_int8_weight else None
-        spec = source.spec._replace(layout=layout.name, auto=auto)
+        # torch 2.11 cannot pass on a tuple that `_replace` has made while it compiles.
+        spec = Spec(*source.spec._replace(layout=layout.name, auto=auto))
         return Storage(self.shape, spec, packed, scale, input_scale, zero_point, sums).settled()
 
     def moved_to(self, device: torch.device) -> "Storage":

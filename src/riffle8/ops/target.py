@@ -82,7 +82,7 @@ class Target(NamedTuple):
         """The scales and the block of a result, as a product takes them. From `input_of` only."""
         rows, k = codes.shape[:-1].numel(), codes.shape[-1]
         if isinstance(self.block, str):
-            return scale, (torch.sym_max(rows, 1), k)
+            return scale, (max(rows, 1), k)
         return scale if scale.dim() == 2 else scale.view(rows, scale.shape[-1]), (1, self.block[-1])
 
     def flat(self) -> tuple[str, Tensor | None]:

@@ -28,13 +28,13 @@ from riffle8.backends.gpu.linear_config import (
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
-    addresses,
+    linear_launch,
     pointer,
     size_like,
 )
 from riffle8.backends.gpu.split_k import SplitsK, sums_dtype
 from riffle8.backends.gpu.tiles import await_inputs, scale_row, tile_position
-from riffle8.backends.kernel import LinearLaunch, LinearOperands
+from riffle8.backends.kernel import LinearLaunch
 from riffle8.blocks import ceil_div
 from riffle8.formats import FORMATS, Format
 from riffle8.hardware import Capabilities
@@ -280,12 +280,8 @@ class TritonLinear(SplitsK[LinearConfig]):
     def bind(
         self, problem: LinearProblem, config: LinearConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
-        programs = config.tiles(problem) * config.splits
-
-        def run(operands: LinearOperands) -> None:
-            launch(programs, *addresses(operands), problem.m, problem.n)
-
-        return run
+        programs, m, n = config.tiles(problem) * config.splits, problem.m, problem.n
+        return linear_launch(lambda *operands: launch(programs, *operands, m, n))
 
 
 def _has_half_rate_fp8(hardware: Capabilities) -> bool:

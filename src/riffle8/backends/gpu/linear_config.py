@@ -10,7 +10,7 @@ from riffle8.problem import LinearProblem
 SHORTEST_STEP = 32  # the K of one 8-bit matrix instruction
 _PRECISE_STEP = 128  # how many FP8 products a tensor core may sum before float32 takes over
 _FEW_ROWS = 64
-_FEW_ROWS_SHARED_BYTES = 99 * 1024  # all that a GeForce has; larger GPUs then hold two programs
+_GEFORCE_SHARED_BYTES = 99 * 1024  # larger GPUs then hold two programs
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,12 @@ class LinearConfig:
 def default_config(problem: LinearProblem) -> LinearConfig:
     m, n, processors = problem.m, problem.n, problem.hardware.processors
     if m <= _FEW_ROWS:
-        # Narrow where it takes that for every processor to have weights to read.
-        is_wide = n >= 64 * 2 * processors or (_widens_only_w(problem) and m > 16)
-        return _fit(problem, max(next_power_of_two(m), 16), 64 if is_wide else 32)
+        tile_m = max(next_power_of_two(m), 16)
+        # Narrow tiles give more processors weights to read. Flat ones suit NVIDIA's instructions,
+        # and a split of K makes up for their smaller number.
+        is_flat = problem.hardware.vendor == "nvidia" and tile_m < 64 and n >= 16 * processors
+        is_wide = is_flat or n >= 128 * processors or (_widens_only_w(problem) and m > 16)
+        return _fit(problem, tile_m, 64 if is_wide else 32)
     if ceil_div(m, 128) * ceil_div(n, 128) < processors:
         return _fit(problem, 64, 64)
     is_vast = ceil_div(m, 256) * ceil_div(n, 128) >= 2 * processors
@@ -87,13 +90,11 @@ def _fit(problem: LinearProblem, tile_m: int, tile_n: int) -> LinearConfig:
         stages = hardware.shared_memory // ((tile_m * itemsize + tile_n) * tile_k) - 2
         return LinearConfig(tile_m, tile_n, tile_k, warps, min(max(stages, 1), 2))
 
-    if is_small and problem.k > 1024 and not (sums_by_step(problem) or widens(problem)):
+    is_light = not (sums_by_step(problem) or widens(problem))
+    if is_small and is_light and problem.k > 1024:
         tile_k = 256
-    room = (
-        min(hardware.shared_memory, _FEW_ROWS_SHARED_BYTES) if is_small else hardware.shared_memory
-    )
-    if room <= _FEW_ROWS_SHARED_BYTES and not is_small:
-        tile_k = min(tile_k, 64)  # for a pipeline of some depth
+    room = hardware.shared_memory
+    room = min(room, _GEFORCE_SHARED_BYTES) if is_small or is_light else room
     # Operands that are widened may pass through shared memory once more.
     spare = 2 if widens(problem) else 0
     stages = (room - 3 * 1024) // ((tile_m * itemsize + tile_n) * tile_k) - spare

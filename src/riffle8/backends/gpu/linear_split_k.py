@@ -11,6 +11,7 @@ from riffle8.problem import LinearProblem
 _LONGEST_INT8_SPLIT = 1 << 16  # 128 * 128 * 2**16 < 2**31
 _SHORTEST_SPLIT = 2048  # a shorter one saves less than the second launch costs
 _MOST_SPLITS = 8
+_BUSY_BYTES = 60 * 1024  # of weights on their way to one processor
 
 
 class TritonSplitLinear(TritonLinear):
@@ -32,8 +33,10 @@ class TritonSplitLinear(TritonLinear):
 
 
 def _split(problem: LinearProblem, config: LinearConfig) -> LinearConfig:
-    # One program does not keep a processor's loads busy, so each has room for several.
-    room = 4 * problem.hardware.processors // config.tiles(problem)
+    # A program with few bytes in flight leaves its processor room for several.
+    in_flight = config.tile_n * config.tile_k * config.stages
+    programs = min(max(_BUSY_BYTES // in_flight, 1), 4) * problem.hardware.processors
+    room = programs // config.tiles(problem)
     wanted = max(min(room, problem.k // _SHORTEST_SPLIT, _MOST_SPLITS), 1)
     splits = next_power_of_two(wanted + 1) // 2
     if problem.may_overflow_int32:

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from riffle8.backends.gpu.cuda_launch import cuda_launch
-from riffle8.backends.kernel import ConfigT, Kernel, LaunchT, ProblemT
+from riffle8.backends.kernel import ConfigT, Kernel, LaunchT, LinearLaunch, ProblemT, offering
 from riffle8.compat.triton_launch import direct_launch, hash_callees_first, source_class
 from riffle8.hardware import Capabilities
 
@@ -67,6 +67,11 @@ def address(tensor: Tensor | None) -> int | None:
 
 def addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
     return [None if each is None else each.data_ptr() for each in tensors]
+
+
+def linear_launch(by_address: Callable[..., None]) -> LinearLaunch:
+    """From a function of the addresses of `LinearOperands`."""
+    return offering(by_address, lambda operands: by_address(*addresses(operands)))
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,13 @@ from riffle8.backends.gpu.program import (
 )
 from riffle8.backends.gpu.rotation import declines_rotation, rotate_runs
 from riffle8.backends.gpu.tiles import await_inputs
-from riffle8.backends.kernel import GeluQuantizeLaunch, LaunchT, QuantizeLaunch, SiluQuantizeLaunch
+from riffle8.backends.kernel import (
+    GeluQuantizeLaunch,
+    LaunchT,
+    QuantizeLaunch,
+    SiluQuantizeLaunch,
+    offering,
+)
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import GeluQuantizeProblem, QuantizeProblem, SiluQuantizeProblem
 
@@ -195,6 +201,19 @@ class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunc
     ) -> QuantizeLaunch:
         programs, sizes = _programs(problem, config), (problem.rows, problem.block_rows)
 
+        def by_address(
+            x: int,
+            codes: int,
+            scale: int,
+            zero_point: int | None,
+            amax_limit: float | None,
+            valid_rows: int | None,
+            noise: int | None,
+        ) -> None:
+            launch(
+                programs, x, None, codes, scale, zero_point, valid_rows, noise, amax_limit, *sizes
+            )
+
         def run(
             x: Tensor,
             codes: Tensor | None,
@@ -207,7 +226,7 @@ class TritonQuantize(TritonKernel[QuantizeProblem, QuantizeConfig, QuantizeLaunc
             tensors = addresses((x, None, codes, scale, zero_point, valid_rows, noise))
             launch(programs, *tensors, amax_limit, *sizes)
 
-        return run
+        return offering(by_address, run)
 
 
 class _Activated(TritonKernel[ActivatedT, QuantizeConfig, LaunchT]):

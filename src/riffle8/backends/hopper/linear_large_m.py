@@ -7,6 +7,7 @@ uses the tensor cores while the other adds its partial sums in float32.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,6 @@ from riffle8.backends.gpu.epilogue import (
 from riffle8.backends.gpu.program import (
     INT32,
     Program,
-    address,
     addresses,
     pointer,
     size_like,
@@ -48,7 +48,7 @@ from riffle8.backends.hopper.ring import (
     produce,
 )
 from riffle8.backends.hopper.schedule import Sizes, locate
-from riffle8.backends.kernel import LinearLaunch, LinearOperands
+from riffle8.backends.kernel import LinearLaunch, LinearOperands, offering
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import LinearProblem
 
@@ -212,13 +212,19 @@ def bind_tiles(
     most_tiles = config.tiles(problem) + min(experts or 0, m) * ceil_div(n, config.tile_n)
     programs = min(most_tiles, problem.hardware.processors)
 
-    def run(operands: LinearOperands, offsets: Tensor | None = None) -> None:
-        x, x_scale, zero_point, w, w_scale, w_sums, bias, out, *outputs = addresses(operands)
-        inputs = x_map.at(x), x_scale, zero_point, w_map.at(w), w_scale, w_sums, bias
-        result = out_map.at(out) if out_map else out
-        launch(programs, *inputs, result, *outputs, address(offsets), m, n)
+    def by_address(
+        x: Any, x_scale: Any, zero_point: Any, w: Any, w_scale: Any, w_sums: Any, bias: Any,
+        out: Any, out_scale: Any, amax: Any, offsets: Any = None,
+    ) -> None:  # fmt: skip
+        launch(
+            programs, x_map.at(x), x_scale, zero_point, w_map.at(w), w_scale, w_sums, bias,
+            out_map.at(out) if out_map else out, out_scale, amax, offsets, m, n,
+        )  # fmt: skip
 
-    return aligning_rows(run, problem)
+    def run(operands: LinearOperands, offsets: Tensor | None = None) -> None:
+        by_address(*addresses((*operands, offsets)))
+
+    return aligning_rows(offering(by_address, run), problem)
 
 
 def _producer_registers(problem: LinearProblem, config: LargeMConfig, experts: int | None) -> int:

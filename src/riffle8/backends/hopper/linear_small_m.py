@@ -41,13 +41,13 @@ from riffle8.backends.gpu.program import (
     INT32,
     Program,
     TritonKernel,
-    addresses,
+    linear_launch,
     pointer,
 )
 from riffle8.backends.gpu.rotation import rotate_runs
 from riffle8.backends.hopper.operands import declines_codes
 from riffle8.backends.hopper.small_m_config import SmallMConfig, candidate_configs, default_config
-from riffle8.backends.kernel import LinearLaunch, LinearOperands
+from riffle8.backends.kernel import LinearLaunch
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.compat.gluon import barrier, copy_to_shared, reinterpret
 from riffle8.problem import LinearProblem, QuantizeLinearProblem, QuantizeProblem
@@ -341,8 +341,4 @@ def _bind(
         tiles, ceil_div(tiles, problem.hardware.processors * config.programs_per_sm)
     )
     m, n = problem.m, problem.n
-
-    def run(operands: LinearOperands) -> None:
-        launch(programs, *addresses(operands), m, n)
-
-    return run
+    return linear_launch(lambda *operands: launch(programs, *operands, m, n))

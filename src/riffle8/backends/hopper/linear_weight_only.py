@@ -33,7 +33,7 @@ from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.formats import HALF_DTYPES
 from riffle8.problem import LinearProblem
 
-_MOST_ROWS = 32
+_MOST_ROWS = 16
 _WEIGHT_TILE = gl.constexpr(128 * 128)
 
 

@@ -2,7 +2,7 @@
 
 wgmma takes only its first operand from registers, so the weights are that one, and the sums come
 out transposed. A producer warp fills a ring of stages through TMA. Each of two consumer warpgroups
-widens its share of a stage while the other's product runs.
+widens its piece of the next stage while its product of this one runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ from riffle8.backends.hopper.weight_only_config import (
 )
 from riffle8.backends.kernel import LinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div
-from riffle8.compat.gluon import tma_load
+from riffle8.compat.gluon import tma_load, tma_store
 from riffle8.formats import HALF_DTYPES
 from riffle8.problem import LinearProblem
 
@@ -59,7 +59,7 @@ class _Constants:
     early_steps: int  # whose weights are fetched while the previous kernel still runs
     w_grid: ScaleGrid
     epilogue: Epilogue
-    store_width: int  # elements that a thread stores at once
+    store_width: int  # elements that a thread stores at once; 0 if TMA stores the tile
 
 
 class _Ring(NamedTuple):
@@ -74,7 +74,7 @@ class _Pointers(NamedTuple):
 
     w_scale: gl.tensor
     bias: gl.tensor
-    out: gl.tensor
+    out: gl.base_value  # a map, or a pointer
     out_scale: gl.tensor
     amax: gl.tensor
 
@@ -106,14 +106,14 @@ def _fetch_weights(
     CONFIG: gl.constexpr = C.config
     w_tiles, filled = ring.w_tiles, ring.filled
     mbarrier.expect(filled.index(stage), (2 * CONFIG.tile_m + CONFIG.tile_n) * CONFIG.tile_k)
-    for index in gl.static_range(CONFIG.pieces):
+    for index in gl.static_range(2):
         column = first_column + index * 64 % CONFIG.tile_n
         k = step * CONFIG.tile_k + index * 64 // CONFIG.tile_n * CONFIG.piece_k
         # To TMA the weight is a matrix 128 bytes wide, with its layout's tiles one below another.
         row = (column // 128 * C.k_chunks + k // 128) * 128 + column % 128
         if CONFIG.splits * C.steps * CONFIG.tile_k > C.k_chunks * 128:
             row = gl.where(k // 128 < C.k_chunks, row, _NOWHERE)
-        tile = w_tiles.index(stage * CONFIG.pieces + index)
+        tile = w_tiles.index(stage * 2 + index)
         tma_load(w_map, [row, k % 128], filled.index(stage), tile)
 
 
@@ -144,39 +144,51 @@ def _produce(
 
 
 @gluon.jit
-def _multiply_stage(
+def _widened(
+    ring: _Ring, turn: gl.tensor, CONSUMER: gl.constexpr, MMA: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    stage = turn % C.config.stages
+    mbarrier.wait(ring.filled.index(stage), turn // C.config.stages & 1)
+    codes = ring.w_tiles.index(stage * 2 + CONSUMER).load(gl.DotOperandLayout(0, MMA, 2))
+    return widen(codes, None, ring.x_tiles.dtype)
+
+
+@gluon.jit
+def _step(
     ring: _Ring,
-    stage: gl.tensor,
-    sums: gl.tuple,
-    scales: gl.tuple,  # empty unless they vary along K
+    turn: gl.tensor,
+    w: gl.tensor,
+    sums: gl.tensor,
+    scale_ptr: gl.tensor,  # of each weight row's block
+    IS_LAST: gl.constexpr,
     CONSUMER: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    CONFIG: gl.constexpr = C.config
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
-    x = ring.x_tiles.index(stage * CONFIG.k_shares + CONSUMER % CONFIG.k_shares).permute((1, 0))
-    products, weights = (), ()
-    for part in gl.static_range(CONFIG.parts):
-        codes = ring.w_tiles.index(stage * CONFIG.pieces + CONSUMER * CONFIG.parts + part)
-        weights += (widen(codes.load(OPERAND), None, x.dtype),)  # type: ignore[assignment]
-    ADDS: gl.constexpr = C.w_grid.k_blocks == 1
-    for part in gl.static_range(CONFIG.parts):
-        products += (warpgroup_mma(weights[part], x, sums[part], use_acc=ADDS, is_async=True),)  # type: ignore[assignment]
-    done = warpgroup_mma_wait(0, products + weights)
+    """The sums with one more stage, and the weights of the next."""
+    SHARES: gl.constexpr = C.config.k_shares
+    MMA: gl.constexpr = sums.type.layout
+    HAS_BLOCKS: gl.constexpr = C.w_grid.k_blocks > 1
+    stage = turn % C.config.stages
+    x = ring.x_tiles.index(stage * SHARES + CONSUMER % SHARES).permute((1, 0))
+    scale = gl.load(scale_ptr) if HAS_BLOCKS else None
+    pending = warpgroup_mma(w, x, sums, use_acc=not HAS_BLOCKS, is_async=True)
+    following = w if IS_LAST else _widened(ring, turn + 1, CONSUMER, MMA, C)
+    product = warpgroup_mma_wait(0, (pending, w))[0]
     mbarrier.arrive(ring.emptied.index(stage))
-    totals = ()
-    for part in gl.static_range(CONFIG.parts):
-        total = done[part]
-        if C.w_grid.k_blocks > 1:
-            total = sums[part] + total * scales[part][:, None]
-        totals += (total,)  # type: ignore[assignment]
-    return totals
+    return sums + product * scale[:, None] if HAS_BLOCKS else product, following
+
+
+@gluon.jit
+def _block(step: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    k = step * C.config.tile_k + CONSUMER % C.config.k_shares * C.config.piece_k
+    return gl.minimum(k // 128 // C.w_grid.block_chunks, C.w_grid.k_blocks - 1)
 
 
 @gluon.jit
 def _consume(
     ring: _Ring,
     exchange: gl.tuple,
+    staging: gl.shared_memory_descriptor,
     pointers: _Pointers,
     m: gl.tensor,
     n: gl.tensor,
@@ -185,45 +197,35 @@ def _consume(
 ) -> None:
     CONFIG: gl.constexpr = C.config
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.tile_m, 16])
-    w_scale_ptr, bias_ptr = pointers.w_scale, pointers.bias
-    lane = CONSUMER * CONFIG.parts * 64 % CONFIG.tile_n + gl.arange(0, 64, gl.SliceLayout(1, MMA))
+    PAIRED: gl.constexpr = (C.steps - 1) // 2 * 2
     turn = 0
     for tile in range(gl.program_id(0), _count_tiles(m, n, C), gl.num_programs(0)):
         first_row, first_column, split = _locate(tile, m, n, C)
-        columns, of_columns, sums = (), (), ()
-        for part in gl.static_range(CONFIG.parts):
-            columns += (gl.minimum(first_column + part * 64 + lane, n - 1),)  # type: ignore[assignment]
-            of_columns += (column_terms(w_scale_ptr, None, bias_ptr, columns[part], C.epilogue),)  # type: ignore[assignment]
-            sums += (gl.zeros([64, CONFIG.tile_m], gl.float32, MMA),)  # type: ignore[assignment]
+        first_column += CONSUMER * 64 % CONFIG.tile_n
+        column = gl.minimum(first_column + gl.arange(0, 64, gl.SliceLayout(1, MMA)), n - 1)
+        of_columns = column_terms(pointers.w_scale, None, pointers.bias, column, C.epilogue)
+        scales = pointers.w_scale + scale_row(column, C.w_grid.block_rows) * C.w_grid.k_blocks
 
-        for step in range(C.steps):
-            k = (split * C.steps + step) * CONFIG.tile_k
-            k += CONSUMER % CONFIG.k_shares * CONFIG.piece_k
-            scales = _block_scales(w_scale_ptr, columns, k, C)
-            stage = (turn + step) % CONFIG.stages
-            mbarrier.wait(ring.filled.index(stage), (turn + step) // CONFIG.stages & 1)
-            sums = _multiply_stage(ring, stage, sums, scales, CONSUMER, C)
+        w = _widened(ring, turn, CONSUMER, MMA, C)
+        sums = gl.zeros([64, CONFIG.tile_m], gl.float32, MMA)
+        # In pairs, so that the weights alternate between two sets of registers. With one set,
+        # ptxas would put the widening off until the product is done.
+        for pair in range(0, PAIRED, 2):
+            for index in gl.static_range(2):
+                block = scales + _block(split * C.steps + pair + index, CONSUMER, C)
+                sums, w = _step(ring, turn + pair + index, w, sums, block, False, CONSUMER, C)
+        for step in gl.static_range(PAIRED, C.steps):
+            block = scales + _block(split * C.steps + step, CONSUMER, C)
+            sums, w = _step(ring, turn + step, w, sums, block, step == C.steps - 1, CONSUMER, C)
 
         if CONFIG.k_shares == 2:
-            sums = (_exchange(sums[0], exchange, turn // C.steps & 1, CONSUMER),)  # type: ignore[assignment, misc]
+            sums = _exchange(sums, exchange, turn // C.steps & 1, CONSUMER)
         if CONSUMER % CONFIG.k_shares == 0:
-            for part in gl.static_range(CONFIG.parts):
-                start = first_column + (CONSUMER * CONFIG.parts + part) * 64
-                _store(sums[part], of_columns[part], pointers, (first_row, start, split), m, n, C)
+            place = first_row, first_column, split
+            _store(sums, of_columns, staging.index(CONSUMER), pointers, place, m, n, C)
         turn += C.steps
-
-
-@gluon.jit
-def _block_scales(
-    w_scale_ptr: gl.tensor, columns: gl.tuple, k: gl.tensor, C: gl.constexpr
-) -> gl.tuple:
-    found = ()
-    if C.w_grid.k_blocks > 1:
-        block = gl.minimum(k // 128 // C.w_grid.block_chunks, C.w_grid.k_blocks - 1)
-        for part in gl.static_range(C.config.parts):
-            row = scale_row(columns[part], C.w_grid.block_rows)
-            found += (gl.load(w_scale_ptr + (row * C.w_grid.k_blocks + block)),)  # type: ignore[assignment]
-    return found
+    if C.store_width == 0:
+        tma.store_wait(0)
 
 
 @gluon.jit
@@ -247,6 +249,7 @@ def _exchange(
 def _store(
     y: gl.tensor,  # the sums of 64 columns, transposed
     of_columns: gl.tuple,
+    staging: gl.shared_memory_descriptor,
     pointers: _Pointers,
     place: gl.tuple,
     m: gl.tensor,
@@ -255,23 +258,29 @@ def _store(
 ) -> None:
     """Rows that two tiles share are written twice, with the same bits."""
     first_row, first_column, split = place
-    out_ptr, out_scale_ptr, amax_ptr = pointers.out, pointers.out_scale, pointers.amax
+    out, out_scale_ptr, amax_ptr = pointers.out, pointers.out_scale, pointers.amax
     if C.config.splits == 1:
         row, column = _indices(y, first_row, first_column)
         y = apply_terms(y, row_terms(None, None, row, C.epilogue), of_columns, 1, C.epilogue)
         inside = (column < n)[:, None] & (row < m)[None, :]
         y = finish(y, inside, out_scale_ptr, amax_ptr, C.epilogue.output)
-    y = y.to(out_ptr.dtype.element_ty)
-    if y.dtype.primitive_bitwidth < 32:  # as they lie, eight threads would not fill a sector
-        ACROSS: gl.constexpr = min(64 // C.store_width, 32)
-        ROWS: gl.constexpr = gl.BlockedLayout(
-            [C.store_width, 1], [ACROSS, 32 // ACROSS], [1, 4], [0, 1]
-        )
-        y = gl.convert_layout(y, ROWS)
-    lane, column = _indices(y, 0, first_column)
-    tile_rows = out_ptr + (split * m + first_row).to(gl.int64) * n
-    inside = (column < n)[:, None] & (lane < m - first_row)[None, :]
-    gl.store(tile_rows + (lane[None, :] * n + column[:, None]), y, inside)
+    if C.store_width == 0:
+        tma.store_wait(0)  # for the staging buffer
+        staging.store(y.to(out.dtype).permute((1, 0)))
+        fence_async_shared()
+        tma_store(out, [first_row, first_column], staging)
+    else:
+        y = y.to(out.dtype.element_ty)
+        if y.dtype.primitive_bitwidth < 32:  # as they lie, eight threads would not fill a sector
+            ACROSS: gl.constexpr = min(64 // C.store_width, 32)
+            ROWS: gl.constexpr = gl.BlockedLayout(
+                [C.store_width, 1], [ACROSS, 32 // ACROSS], [1, 4], [0, 1]
+            )
+            y = gl.convert_layout(y, ROWS)
+        lane, column = _indices(y, 0, first_column)
+        tile_rows = out + (split * m + first_row).to(gl.int64) * n
+        inside = (column < n)[:, None] & (lane < m - first_row)[None, :]
+        gl.store(tile_rows + (lane[None, :] * n + column[:, None]), y, inside)
 
 
 @gluon.jit
@@ -289,7 +298,7 @@ def _linear_weight_only_large_m_kernel(
     w_scale_ptr: gl.tensor,
     w_sums_ptr: gl.tensor,
     bias_ptr: gl.tensor,
-    out_ptr: gl.tensor,  # [splits, m, n]
+    out: gl.base_value,  # [splits, m, n]: a map, or a pointer
     out_scale_ptr: gl.tensor,
     amax_ptr: gl.tensor,
     m: gl.tensor,
@@ -299,7 +308,7 @@ def _linear_weight_only_large_m_kernel(
     CONFIG: gl.constexpr = C.config
     STAGES: gl.constexpr = CONFIG.stages
     X_SHAPE: gl.constexpr = [STAGES * CONFIG.k_shares, CONFIG.tile_m, CONFIG.piece_k]
-    W_SHAPE: gl.constexpr = [STAGES * CONFIG.pieces, 64, CONFIG.piece_k]
+    W_SHAPE: gl.constexpr = [STAGES * 2, 64, CONFIG.piece_k]
     x_tiles = gl.allocate_shared_memory(x_map.dtype, X_SHAPE, x_map.layout)
     w_tiles = gl.allocate_shared_memory(w_map.dtype, W_SHAPE, w_map.layout)
     ring = _Ring(x_tiles, w_tiles, _barriers(STAGES, 1), _barriers(STAGES, 2))
@@ -307,6 +316,10 @@ def _linear_weight_only_large_m_kernel(
     if CONFIG.k_shares == 2:
         SUMS: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
         exchange = gl.allocate_shared_memory(gl.float32, [64, CONFIG.tile_m], SUMS), _barriers(2, 1)  # type: ignore[assignment]
+    if C.store_width == 0:
+        staging = gl.allocate_shared_memory(out.dtype, [2, CONFIG.tile_m, 64], out.layout)
+    else:
+        staging = ring.filled  # never touched
     fence_async_shared()
     _, first_column, split = _locate(gl.program_id(0), m, n, C)
     for step in range(C.early_steps):
@@ -314,14 +327,14 @@ def _linear_weight_only_large_m_kernel(
     gdc_wait()
     gdc_launch_dependents()
 
-    pointers = _Pointers(w_scale_ptr, bias_ptr, out_ptr, out_scale_ptr, amax_ptr)
+    pointers = _Pointers(w_scale_ptr, bias_ptr, out, out_scale_ptr, amax_ptr)
     FIRST: gl.constexpr = 0
     SECOND: gl.constexpr = 1
     # The lists are the further partitions' warps and registers. The first gets what is left.
     gl.warp_specialize(
         [
-            (_consume, (ring, exchange, pointers, m, n, FIRST, C)),
-            (_consume, (ring, exchange, pointers, m, n, SECOND, C)),
+            (_consume, (ring, exchange, staging, pointers, m, n, FIRST, C)),
+            (_consume, (ring, exchange, staging, pointers, m, n, SECOND, C)),
             (_produce, (x_map, w_map, ring, m, n, C)),
         ],
         [4, 1],
@@ -353,7 +366,7 @@ class WeightOnlyLargeMLinear(SplitsK[WideningConfig]):
         return candidate_configs(problem)
 
     def program(self, problem: LinearProblem, config: WideningConfig) -> Program:
-        x_map, w_map = _maps(problem, config)
+        x_map, w_map, out_map = _maps(problem, config)
         out_dtype = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
         steps, n = config.steps(problem), size_like(problem.n)
         constants = _Constants(
@@ -363,9 +376,9 @@ class WeightOnlyLargeMLinear(SplitsK[WideningConfig]):
             min(steps, config.stages),
             ScaleGrid.of(problem)[1],
             Epilogue.of(problem),
-            store_width=min(n.divisor, 16 // out_dtype.itemsize),
+            store_width=0 if out_map else min(n.divisor, 16 // out_dtype.itemsize),
         )
-        out = pointer(out_dtype, aligned=True)
+        out = out_map.argument if out_map else pointer(out_dtype, aligned=True)
         return Program(
             _linear_weight_only_large_m_kernel,
             (*operand_arguments(problem, x_map.argument, w_map.argument, out), INT32, n),
@@ -378,21 +391,29 @@ class WeightOnlyLargeMLinear(SplitsK[WideningConfig]):
     def bind(
         self, problem: LinearProblem, config: WideningConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
-        x_map, w_map = _maps(problem, config)
+        x_map, w_map, out_map = _maps(problem, config)
         m, n = problem.m, problem.n
         programs = min(config.tiles(problem), problem.hardware.processors)
 
         def run(operands: LinearOperands) -> None:
-            x, _, _, w, *others = addresses(operands)
-            launch(programs, x_map.at(x), None, None, w_map.at(w), *others, m, n)
+            x, _, _, w, w_scale, _, bias, out, *outputs = addresses(operands)
+            inputs = x_map.at(x), None, None, w_map.at(w), w_scale, None, bias
+            launch(programs, *inputs, out_map.at(out) if out_map else out, *outputs, m, n)
 
         return aligning_rows(run, problem)
 
 
-def _maps(problem: LinearProblem, config: WideningConfig) -> tuple[TileMap, TileMap]:
+def _maps(
+    problem: LinearProblem, config: WideningConfig
+) -> tuple[TileMap, TileMap, TileMap | None]:
+    out_dtype, out_shape = stored_dtype(problem), (problem.m, problem.n)
+    # TMA needs rows on 16-byte boundaries, and a float32 tile would not fit beside the ring.
+    is_aligned = out_dtype.itemsize == 2 and problem.n % 8 == 0
+    stores_by_tma = is_aligned and config.tile_m >= 128 and config.splits == 1
     x_shape = problem.m, aligned_stride(problem.k, 2)
     w_shape = ceil_div(problem.n, 128) * problem.padded_k, 128
     return (
         TileMap(problem.x_dtype, x_shape, (config.tile_m, config.piece_k)),
         TileMap(problem.w_dtype, w_shape, (64, config.piece_k)),
+        TileMap(out_dtype, out_shape, (config.tile_m, 64)) if stores_by_tma else None,
     )

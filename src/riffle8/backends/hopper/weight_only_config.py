@@ -23,15 +23,6 @@ class WideningConfig:
         return 2 if self.tile_n == 64 else 1
 
     @property
-    def parts(self) -> int:
-        """A consumer's products at each step."""
-        return max(self.tile_n // 128, 1)
-
-    @property
-    def pieces(self) -> int:
-        return 2 * self.parts
-
-    @property
     def tile_k(self) -> int:
         return self.piece_k * self.k_shares
 
@@ -45,7 +36,6 @@ class WideningConfig:
 # Nanoseconds on an H100: for 128 of K, and for each tile.
 _TIMES = {
     WideningConfig(256, 128, 64, 4): (1350, 2500),
-    WideningConfig(128, 256, 128, 3): (1350, 2500),
     WideningConfig(128, 128, 128, 4): (720, 1200),
     WideningConfig(64, 128, 128, 6): (400, 700),
     WideningConfig(64, 64, 128, 4): (250, 500),
