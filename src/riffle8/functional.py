@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riffle8.blocks import Block, BlockLike, check_block
+from riffle8.blocks import Block, BlockLike, block_grid, check_block, resolve_block
 from riffle8.formats import FORMATS, HALF_DTYPES, Format, dtype_name, resolve_format
 from riffle8.hardware import uses_fnuz
 from riffle8.layouts import layout_named
@@ -15,7 +15,13 @@ from riffle8.ops import grouped_linear as grouped_ops
 from riffle8.ops import linear as linear_ops
 from riffle8.ops import quantize as quantize_ops
 from riffle8.ops import silu_mul_quantize as silu_ops
-from riffle8.ops.arguments import check_float_dtype, check_tensor, finite_number, given_scale
+from riffle8.ops.arguments import (
+    check_float_dtype,
+    check_tensor,
+    finite_number,
+    form_of,
+    given_scale,
+)
 from riffle8.ops.storage import Storage, plain_storage
 from riffle8.ops.target import Target
 from riffle8.rotation import check_rotation
@@ -84,12 +90,14 @@ def from_codes(
     layout: str = "plain",
     shape: Sequence[int] | None = None,
     rotation: int | None = None,
+    copy: bool = True,
 ) -> PackedTensor:
     """A PackedTensor with a copy of existing codes and scales. Nothing is requantized.
 
     dtype: the float type that the tensor stands for.
     layout, shape: the order of codes that come shuffled, and their shape before padding.
     rotation: the one that the values were given before they became these codes.
+    copy: False shares the memory of both, which must be contiguous and in the plain layout.
     """
     check_tensor("codes", codes)
     check_float_dtype("dtype", dtype)
@@ -111,6 +119,10 @@ def from_codes(
             f"a tensor of shape {logical} takes {padded} codes in the {layout} layout, "
             f"got {tuple(codes.shape)}"
         )
+    if not copy:
+        if not order.is_plain:
+            raise ValueError(f"copy=False needs the plain layout, got {layout!r}")
+        return PackedTensor(_shared_storage(codes, scale, logical, block, rotation), dtype)
     scales = given_scale(scale, logical, block, codes.device) if codes.dtype in FORMATS else None
     # Shuffled anew, so that whatever the padding held becomes zero.
     in_order = order.unshuffle(codes.detach().reshape(padded).contiguous(), logical)
@@ -287,6 +299,31 @@ def explain_linear(
     if w._transposed:
         text += "\nw is a transposed view, which each call copies; r8.preshuffle(w) does that once"
     return text
+
+
+def _shared_storage(
+    codes: Tensor, scale: object, shape: tuple[int, ...], block: BlockLike, rotation: int | None
+) -> Storage:
+    """The scales' values are not checked, since their owner may write them later."""
+    if not codes.is_contiguous():
+        raise ValueError(f"copy=False needs contiguous codes, got strides {codes.stride()}")
+    if codes.data_ptr() % 16:
+        raise ValueError("copy=False needs codes that begin at a multiple of 16 bytes")
+    if codes.dtype not in FORMATS:
+        return plain_storage(codes.detach().view(shape), None, check_block(block))
+    grid = block_grid(shape, resolve_block(block, shape))
+    if not (
+        isinstance(scale, Tensor)
+        and (scale.dtype, scale.device) == (torch.float32, codes.device)
+        and scale.is_contiguous()
+        and scale.squeeze().shape == tuple(size for size in grid if size != 1)
+    ):
+        raise ValueError(
+            f"copy=False needs scale to be a contiguous float32 tensor of shape {grid} on "
+            f"{codes.device}, got {form_of(scale) if isinstance(scale, Tensor) else scale}"
+        )
+    shared = codes.detach().view(shape), scale.detach().view(grid)
+    return plain_storage(*shared, check_block(block), rotation)
 
 
 def _output_dtype(out_dtype: torch.dtype | str | None, x: Tensor) -> torch.dtype:

@@ -1,0 +1,105 @@
+"""An engine's linear layer and its layer of experts, in what both engines have in common."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from riffle8.integrations.engines.policy import Policy, Treatment
+from riffle8.integrations.engines.products import engine_linear
+from riffle8.integrations.engines.share import Share
+from riffle8.integrations.engines.slots import Engine, Loader, Receiver
+from riffle8.nn.experts import Experts
+from riffle8.tensor import PackedTensor, oriented
+
+EXPERT_STEMS = "w13_", "w2_"  # gate and up, and down
+# By the engines' names, which `r8.Experts` knows by transformers'.
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh"}
+
+
+class Method:
+    """fills_at_random: the engine was asked for dummy weights."""
+
+    def __init__(
+        self, name: str, policy: Policy, treatment: Treatment, engine: Engine, fills_at_random: bool
+    ) -> None:
+        self._name, self._policy, self._treatment = name, policy, treatment
+        self._engine, self._fills_at_random = engine, fills_at_random
+        self._receivers: list[Receiver] = []
+
+    def _receive(self, layer: nn.Module, share: Share, loader: Loader, stem: str = "") -> None:
+        receiver = Receiver(self._policy, self._treatment, share, self._engine, stem)
+        receiver.attach(layer, loader)
+        self._receivers.append(receiver)
+
+    def restore_weights_before_loading(self, layer: nn.Module) -> None:
+        for receiver in self._receivers:
+            receiver.discard()
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        for receiver in self._receivers:
+            receiver.finish(fills_at_random=self._fills_at_random)
+
+
+class LinearMethod(Method):
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: Sequence[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        *,
+        weight_loader: Loader,
+        **_: object,
+    ) -> None:
+        share = Share(
+            self._name,
+            tuple(output_partition_sizes),
+            input_size_per_partition,
+            params_dtype,
+            torch.get_default_device(),
+            cuts_rows=sum(output_partition_sizes) < output_size,
+            cuts_columns=input_size_per_partition < input_size,
+        )
+        self._receive(layer, share, weight_loader)
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        weight = layer.weight
+        if type(weight) is PackedTensor:
+            return engine_linear(x, oriented(weight), bias)
+        assert isinstance(weight, Tensor)
+        return F.linear(x, weight, bias)  # an 8-bit checkpoint has left this one in floats
+
+
+class ExpertsMethod(Method):
+    _experts: Experts | None = None
+
+    def create_stacks(
+        self,
+        layer: nn.Module,
+        sizes: tuple[int, int, int],  # this rank's experts, their inputs, their inner width
+        dtype: torch.dtype,
+        loader: Loader,
+        *,
+        is_cut: bool,  # other ranks hold more of each expert's inner width
+        activation: str,
+    ) -> None:
+        (experts, hidden, inner), device = sizes, torch.get_default_device()
+        self._activation = ACTIVATIONS[activation]
+        gate_up = Share(self._name, (inner, inner), hidden, dtype, device, is_cut, False, experts)
+        down = Share(self._name, (hidden,), inner, dtype, device, False, is_cut, experts)
+        for stem, share in zip(EXPERT_STEMS, (gate_up, down), strict=True):
+            self._receive(layer, share, loader, stem)
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        super().process_weights_after_loading(layer)
+        if self._experts is None:  # every update ends in these same parameters
+            gate_up, down = (getattr(layer, f"{stem}weight") for stem in EXPERT_STEMS)
+            self._experts = Experts(gate_up, down, self._activation)
+
+    def run(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        assert self._experts is not None
+        return self._experts(x, choices, weights)
