@@ -1,12 +1,15 @@
 """Each engine's own Python interface, behind the few calls that the tests make of both."""
 
+import functools
 import json
+import os
 import pickle
 import tempfile
 from pathlib import Path
 
 import cloudpickle
 import torch
+from safetensors.torch import load_file
 
 MOST_TOKENS = 128
 
@@ -58,15 +61,16 @@ class Vllm:
 
     def on_ranks(self, function):
         """What `function(model)` gives in each worker."""
-        answers = self.engine.apply_model(lambda model: pickle.dumps(function(model)))
+        answers = self.engine.apply_model(functools.partial(_call, cloudpickle.dumps(function)))
         return [pickle.loads(each) for each in answers]
 
     def reload(self, folder):
         self.engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
 
-    def send(self, tensors):
-        """An update from memory, as a trainer makes it."""
-        self.engine.collective_rpc(lambda worker: worker.reload_weights(iter(tensors.items())))
+    def send(self, folder, part=""):
+        """An update from memory, as a trainer makes it, of the tensors whose names hold `part`."""
+        tensors = _tensors(folder, part)
+        self.engine.collective_rpc(lambda worker: worker.reload_weights(iter(tensors)))
 
 
 class Sglang:
@@ -75,7 +79,8 @@ class Sglang:
         from tests.engines.stand_ins import sglang_cpu
 
         sglang_cpu.install()
-        import sglang.srt.entrypoints.engine  # noqa: F401
+        import sglang.srt.entrypoints.engine
+        import sglang.srt.models.registry  # noqa: F401  (it imports every model)
         from sglang.srt.managers import scheduler
         from sglang.srt.managers.scheduler_components import weight_updater
 
@@ -88,6 +93,7 @@ class Sglang:
     ):
         import sglang
 
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * ranks)
         overrides = {} if settings is None else {"riffle8": settings}
         usual = {
             "quantization": "riffle8",
@@ -129,10 +135,10 @@ class Sglang:
     def reload(self, folder):
         self._check(*self.engine.update_weights_from_disk(str(folder)))
 
-    def send(self, tensors):
+    def send(self, folder, part=""):
         self._check(*self.engine.begin_weight_update())
         try:
-            self._check(*self.engine.update_weights_from_tensor(list(tensors.items())))
+            self._check(*self.engine.update_weights_from_tensor(_tensors(folder, part)))
         finally:
             self._check(*self.engine.end_weight_update())
 
@@ -143,14 +149,24 @@ class Sglang:
             raise RuntimeError(message)
 
 
+def _tensors(folder, part):
+    """Last first, so that scales come before their codes."""
+    found = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    return [(name, found[name]) for name in sorted(found, reverse=True) if part in name]
+
+
+def _call(pickled_function, model):
+    return pickle.dumps(pickle.loads(pickled_function)(model))
+
+
 def _fail_to_start(*_):
     raise RuntimeError("a worker of SGLang has failed")
 
 
 def _run_on_model(updater, parameters):
     folder = Path(parameters["folder"])
-    answer = pickle.loads((folder / "function").read_bytes())(updater.tp_worker.model_runner.model)
-    (folder / f"rank{torch.distributed.get_rank()}").write_bytes(pickle.dumps(answer))
+    answer = _call((folder / "function").read_bytes(), updater.tp_worker.model_runner.model)
+    (folder / f"rank{torch.distributed.get_rank()}").write_bytes(answer)
 
 
 DRIVERS = {"vllm": Vllm, "sglang": Sglang}

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import signal
@@ -102,6 +103,7 @@ def _start(engine, model, options):
 
 def _answer(connection):
     os.setsid()
+    faulthandler.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     log, variables = connection.recv()
     for stream in (1, 2):
@@ -110,9 +112,9 @@ def _answer(connection):
     connection.send(os.getpid())
     with contextlib.suppress(EOFError):
         while True:
-            function = pickle.loads(connection.recv_bytes())
+            request = connection.recv_bytes()
             try:
-                answer = False, function(_driver)
+                answer = False, pickle.loads(request)(_driver)
             except Exception:
                 answer = True, traceback.format_exc()
             connection.send_bytes(pickle.dumps(answer))

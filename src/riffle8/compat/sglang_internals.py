@@ -4,6 +4,7 @@ import json
 from collections.abc import Container, Hashable
 from typing import Any
 
+import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
@@ -44,11 +45,15 @@ def model_overrides() -> dict[str, Any]:
     return json.loads(get_model().json_model_override_args)
 
 
-def loads_dummies() -> bool:
-    return get_model().load_format == "dummy"
-
-
 class WeightLoading:
+    def __init__(self) -> None:
+        self.loads_dummies = get_model().load_format == "dummy"
+
+    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.loads_dummies:  # SGLang fills every parameter, and cannot fill one on meta
+            return torch.empty((*shape[:-1], 0), dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="meta")
+
     def as_loadable(self, data: Tensor, *, is_stack: bool) -> Tensor:
         if is_stack:
             return nn.Parameter(data, requires_grad=False)

@@ -40,10 +40,6 @@ def additional_config() -> dict[str, Any]:
     return given if isinstance(given, dict) else {}
 
 
-def loads_dummies() -> bool:
-    return get_current_vllm_config().load_config.load_format == "dummy"
-
-
 def offloads_weights() -> bool:
     config = get_current_vllm_config().offload_config
     return config.uva.cpu_offload_gb > 0 or config.prefetch.offload_group_size > 0
@@ -53,6 +49,12 @@ def offloads_weights() -> bool:
 
 
 class WeightLoading:
+    def __init__(self) -> None:
+        self.loads_dummies = get_current_vllm_config().load_config.load_format == "dummy"
+
+    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
     def as_loadable(self, data: Tensor, *, is_stack: bool) -> Tensor:
         parameter = nn.Parameter(data, requires_grad=False)
         if not is_stack:

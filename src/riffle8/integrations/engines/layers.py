@@ -19,13 +19,10 @@ ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh"}
 
 
 class Method:
-    """fills_at_random: the engine was asked for dummy weights."""
+    """Its public methods have the names under which the engines call them."""
 
-    def __init__(
-        self, name: str, policy: Policy, treatment: Treatment, engine: Engine, fills_at_random: bool
-    ) -> None:
-        self._name, self._policy, self._treatment = name, policy, treatment
-        self._engine, self._fills_at_random = engine, fills_at_random
+    def __init__(self, name: str, policy: Policy, treatment: Treatment, engine: Engine) -> None:
+        self._name, self._policy, self._treatment, self._engine = name, policy, treatment, engine
         self._receivers: list[Receiver] = []
 
     def _receive(self, layer: nn.Module, share: Share, loader: Loader, stem: str = "") -> None:
@@ -39,7 +36,7 @@ class Method:
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         for receiver in self._receivers:
-            receiver.finish(fills_at_random=self._fills_at_random)
+            receiver.finish()
 
 
 class LinearMethod(Method):

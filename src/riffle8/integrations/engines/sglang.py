@@ -57,20 +57,20 @@ class Riffle8Config(sglang.QuantizationConfig):
         return not self._policy.is_8_bit
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        policy, common = self._policy, (sglang.WeightLoading(), sglang.loads_dummies())
+        policy = self._policy
         if isinstance(layer, sglang.LinearBase):
             needs_floats = prefix.endswith(sglang.READ_AS_FLOATS)
             merges = self.packed_modules_mapping
             treatment = policy.for_linear(prefix, merges, needs_floats=needs_floats)
             if not isinstance(treatment, Left):
-                return Riffle8LinearMethod(prefix, policy, treatment, *common)
+                return Riffle8LinearMethod(prefix, policy, treatment, sglang.WeightLoading())
             if policy.is_8_bit:
                 refuse_codes(layer, prefix, treatment.reason)
             return sglang.UnquantizedLinearMethod()
         if isinstance(layer, sglang.FusedMoE):
             treatment = policy.for_experts(prefix, sglang.experts_obstacle(layer, ACTIVATIONS))
             if not isinstance(treatment, Left):
-                return Riffle8MoEMethod(prefix, policy, treatment, *common)
+                return Riffle8MoEMethod(prefix, policy, treatment, sglang.WeightLoading())
             if policy.is_8_bit:
                 refuse_codes(layer, prefix, treatment.reason, EXPERT_STEMS)
         elif policy.is_8_bit and isinstance(layer, sglang.ParallelLMHead):

@@ -44,7 +44,12 @@ _CODES_ONLY = "weight_scale", "weight_scale_inv"  # a layer that has one of thes
 
 
 class Engine(Protocol):
-    """How an engine calls a weight's loader."""
+    """How an engine loads a weight."""
+
+    loads_dummies: bool  # it reads no checkpoint, and the weights are to be random
+
+    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """What stands for a weight until it has arrived. It takes no memory."""
 
     def as_loadable(self, data: Tensor, *, is_stack: bool) -> Tensor:
         """`data` as a parameter that the engine's loaders can fill."""
@@ -102,7 +107,7 @@ class Receiver:
         self._layer = weakref.ref(layer)  # vLLM keeps the slots in a table for as long as it lives
         share, treatment = self._share, self._treatment
         dtype = self._code_dtype() if treatment.is_stored else share.dtype
-        weight = self._slot(_WEIGHT, torch.empty(share.shape, dtype=dtype, device="meta"), loader)
+        weight = self._slot(_WEIGHT, self._engine.placeholder(share.shape, dtype), loader)
         if share.experts is None:
             vars(weight).update(output_dim=0, input_dim=1)
         layer.register_parameter(self._name, weight)
@@ -115,6 +120,8 @@ class Receiver:
                 is_by_row = treatment.scheme.block == "row"
                 vars(slot).update(output_dim=0, quant_method="channel" if is_by_row else "block")
             layer.register_parameter(self._stem + name, slot)
+        if treatment.widens and self._engine.loads_dummies:  # a model may read it before `finish`
+            self._install(self._random_weight())
 
     def loader(self, kind: str, placing: Loader) -> Loader:
         signature = inspect.signature(placing)
@@ -158,13 +165,13 @@ class Receiver:
 
         return load
 
-    def finish(self, *, fills_at_random: bool) -> None:
-        """At the end of a load. fills_at_random: the engine was asked for dummy weights."""
+    def finish(self) -> None:
+        """At the end of a load or an update."""
         assembly, self._assembly = self._assembly, None
         if assembly is not None and assembly.has_begun:
             raise CheckpointError(f"{self._share.name} has arrived without {assembly.lack()}")
         if isinstance(getattr(self._owner(), self._name), Slot):
-            if not fills_at_random:
+            if not self._engine.loads_dummies:
                 raise CheckpointError(
                     f"no weight has arrived for {self._share.name}: the checkpoint lacks it, or "
                     "this model loads it in a way of its own, and riffle8's skip must name it"

@@ -64,18 +64,17 @@ class Riffle8Config(vllm.QuantizationConfig):
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         policy = self._policy = self._policy or _start(self._stored)
-        common = vllm.WeightLoading(), vllm.loads_dummies()
         if isinstance(layer, vllm.LinearBase):
             treatment = policy.for_linear(prefix, self.packed_modules_mapping)
             if not isinstance(treatment, Left):
-                return Riffle8LinearMethod(prefix, policy, treatment, *common)
+                return Riffle8LinearMethod(prefix, policy, treatment, vllm.WeightLoading())
             if policy.is_8_bit:
                 refuse_codes(layer, prefix, treatment.reason)
             return vllm.UnquantizedLinearMethod()
         if isinstance(layer, vllm.RoutedExperts):
             treatment = policy.for_experts(prefix, vllm.experts_obstacle(layer, ACTIVATIONS))
             if not isinstance(treatment, Left):
-                return Riffle8MoEMethod(layer, prefix, policy, treatment, *common)
+                return Riffle8MoEMethod(layer, prefix, policy, treatment, vllm.WeightLoading())
             if policy.is_8_bit:
                 refuse_codes(layer, prefix, treatment.reason, EXPERT_STEMS)
         elif policy.is_8_bit and isinstance(layer, vllm.ParallelLMHead):
