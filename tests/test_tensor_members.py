@@ -315,3 +315,35 @@ def test_a_view_that_leaves_the_forward_cannot_be_written():
     with pytest.raises(TypeError, match="would write to"):
         view.zero_()
     assert_same_packed(model.layer.weight, before)
+
+
+def test_from_codes_can_share_memory(device):
+    source = r8.quantize(torch.randn(5, 200, device=device), "int8", (1, 64))
+    codes, scale = torch.empty_like(source.codes), torch.empty_like(source.scale)
+    q = r8.from_codes(codes, scale, (1, 64), dtype=torch.float32, copy=False)
+    codes.copy_(source.codes)
+    scale.copy_(source.scale)
+    w = r8.preshuffle(r8.quantize(torch.randn(24, 200, device=device), "int8"))
+    assert torch.equal(r8.linear(q, w), r8.linear(source, w))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"codes": torch.zeros(64, 16, dtype=torch.int8).t()}, "contiguous codes"),
+        ({"codes": torch.zeros(1025, dtype=torch.int8)[1:].view(16, 64)}, "multiple of 16 bytes"),
+        ({"scale": torch.ones(16, dtype=torch.bfloat16)}, "contiguous float32"),
+        ({"scale": torch.ones(16, 2)[:, 0]}, "contiguous float32"),
+        ({"scale": torch.ones(15)}, r"of shape \(16, 1\)"),
+        ({"scale": 1.0, "block": "tensor"}, "float32 tensor"),
+        ({"layout": "mfma16"}, "plain layout"),
+    ],
+)
+def test_from_codes_refuses_what_it_cannot_share(change, message):
+    usual = {
+        "codes": torch.zeros(16, 64, dtype=torch.int8),
+        "scale": torch.ones(16),
+        "block": "row",
+    }
+    with pytest.raises(ValueError, match=message):
+        r8.from_codes(**usual | change, copy=False)

@@ -151,7 +151,9 @@ class Sglang:
 
 def _tensors(folder, part):
     """Last first, so that scales come before their codes."""
-    found = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    found = {
+        name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()
+    }
     return [(name, found[name]) for name in sorted(found, reverse=True) if part in name]
 
 

@@ -78,15 +78,15 @@ class Models:
 
         return AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
 
-    def error(self, engine, folder, scheme="int8-rotated", *, floats=None):
+    def error(self, engine, folder, scheme="int8-rotated", *, floats=None, tokens=4):
         """How far the engine's log-probabilities lie from riffle8's, in units of its own noise.
 
         That noise is the distance of riffle8's model from the checkpoint `floats` in float32.
         """
         prompt = self.prompt(folder)
-        tokens, found = engine.continue_prompt(prompt, 4)
-        ours = log_probabilities(self.loaded(folder, scheme), prompt + tokens)
-        exact = log_probabilities(self.loaded(floats or folder, None), prompt + tokens)
+        answer, found = engine.continue_prompt(prompt, tokens)
+        ours = log_probabilities(self.loaded(folder, scheme), prompt + answer)
+        exact = log_probabilities(self.loaded(floats or folder, None), prompt + answer)
         error, noise = (torch.tensor(found) - ours).norm(), (exact - ours).norm()
         print(f"error {error:.4f}, noise {noise:.4f}")
         return float(error / noise)

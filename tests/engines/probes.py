@@ -35,7 +35,9 @@ def _packed(model):
 
 def packed_weights(model):
     """By name, with nothing of the engine's attached."""
-    return {name.replace("routed_experts.", ""): w.detach().cpu() for name, w in _packed(model).items()}
+    return {
+        name.replace("routed_experts.", ""): w.detach().cpu() for name, w in _packed(model).items()
+    }
 
 
 def addresses(model):

@@ -9,12 +9,14 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.engines import probes
 from tests.engines.environment import engine_environment
+from tests.engines.host import EngineError
 from tests.engines.models import WITHIN_NOISE, assert_holds_weights, save_tiny
 from tests.support.serving import free_port
 
@@ -27,7 +29,7 @@ def count_operators(engine):
 
     def profile(driver):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
-            driver.continue_prompt([5, 6, 7], 1)
+            driver.continue_prompt(list(range(5, 25)), 1)
         found = {each.key: each.count for each in trace.key_averages()}
         return {name[16:]: n for name, n in found.items() if name.startswith("riffle8::engine_")}
 
@@ -38,7 +40,11 @@ def count_compilations(engine):
     def counts(_):
         from vllm.compilation.counter import compilation_counter as counter
 
-        return counter.num_aot_compiles, counter.num_aot_artifacts_saved, counter.num_aot_artifacts_loaded
+        return (
+            counter.num_aot_compiles,
+            counter.num_aot_artifacts_saved,
+            counter.num_aot_artifacts_loaded,
+        )
 
     return dict(zip(("made", "saved", "loaded"), engine.run(counts), strict=True))
 
@@ -121,7 +127,10 @@ def ask_once_up(server, port, question):
         json.dumps(body).encode(),
         {"Content-Type": "application/json"},
     )
-    direct, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.time() + 600
+    direct, deadline = (
+        urllib.request.build_opener(urllib.request.ProxyHandler({})),
+        time.time() + 600,
+    )
     while server.poll() is None and time.time() < deadline:
         try:
             with direct.open(request, timeout=600) as response:
@@ -131,3 +140,78 @@ def ask_once_up(server, port, question):
                 raise
             time.sleep(0.5)
     raise RuntimeError("the server did not start")
+
+
+def test_a_reload_takes_each_layer_as_soon_as_it_is_whole(vllm, models):
+    """Otherwise vLLM would hold all of an update until its end."""
+    folder = models.folder("moe", "fp8-block")
+
+    def most_tensors_held(driver):
+        from safetensors.torch import load_file
+        from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
+        held = []
+
+        def tensors():
+            for pair in sorted(load_file(next(folder.glob("*.safetensors"))).items()):
+                yield pair
+                held.append(sum(len(each.loaded_weights) for each in LAYERWISE_INFO.values()))
+
+        driver.engine.collective_rpc(lambda worker: worker.reload_weights(tensors()))
+        return max(held), held[-1]
+
+    with vllm.start(folder) as engine:
+        assert engine.run(most_tensors_held) == (4 * 3 * 2 - 1, 0)  # a layer's experts, but one
+
+
+def test_what_vllm_says_of_its_experts(vllm, models):
+    def choices(model):
+        from riffle8.compat import vllm_internals as internals
+
+        layer = next(each for each in model.modules() if isinstance(each, internals.RoutedExperts))
+        found = [internals.experts_obstacle(layer, ["silu"]), internals.experts_obstacle(layer, [])]
+        for owner, name in ((layer, "swiglu_limit"), (layer.moe_config, "has_bias")):
+            with mock.patch.object(owner, name, True):
+                found.append(internals.experts_obstacle(layer, ["silu"]))
+        return found
+
+    with vllm.start(models.folder("moe")) as engine:
+        assert engine.on_ranks(choices)[0] == [
+            None,
+            "their activation is silu",
+            "their activation is clamped or scaled",
+            "they have biases",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"settings": {"sheme": "fp8"}}, "riffle8 has no setting 'sheme'"),
+        ({"cpu_offload_gb": 1}, "riffle8's weights cannot be offloaded"),
+    ],
+)
+def test_bad_options_are_refused(vllm, models, options, message):
+    with pytest.raises(EngineError, match=message), vllm.start(models.folder("llama"), **options):
+        pass
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["fp8", "int8-rotated"])
+def test_two_layers_of_llama_3_under_cuda_graphs(vllm, models, tmp_path, scheme):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    sizes |= {"num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.02}
+    folder = save_tiny("llama", tmp_path, **sizes)
+    graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}
+    with vllm.start(folder, settings={"scheme": scheme}, **COMPILED, **graphs) as engine:
+        assert engine.run(count_captured_graphs) > 0
+        assert_holds_weights(engine.on_ranks(probes.packed_weights), models.loaded(folder, scheme))
+        # A prompt is too long for those graphs, so its operators are seen. Its answer replays them.
+        assert count_operators(engine) == {"rmsnorm_linear": 4, "silu_mul_linear": 2, "linear": 2}
+        assert models.error(engine, folder, scheme, tokens=48) < WITHIN_NOISE
+
+
+def count_captured_graphs(_driver):
+    from vllm.compilation.counter import compilation_counter
+
+    return compilation_counter.num_cudagraph_captured

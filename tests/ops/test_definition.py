@@ -8,12 +8,14 @@ import torch
 
 import riffle8 as r8
 from riffle8.compat.torch_internals import TorchDispatchMode
+from riffle8.integrations.engines import products
 from riffle8.ops import ranks
 from riffle8.ops.add_layernorm_quantize import LayerNorm, add_layernorm_quantize
 from riffle8.ops.experts import scatter_quantize, sort_choices
 from riffle8.ops.gelu_quantize import gelu_quantize
 from riffle8.ops.prompt_attention import prompt_attention
 from riffle8.ops.target import Target
+from riffle8.tensor import oriented
 from tests.support import packed_weight, tiny_model
 
 
@@ -42,6 +44,10 @@ def call_every_operator(device, alone):
     gelu_quantize(x, target)
     prompt_attention(*x.expand(3, 1, 1, 5, 64), None, None, 0.1, None, True)
     alone.join(alone.sum(x), 64)
+    w = oriented(packed_weight(16, 64, device, "int8"))
+    products.engine_linear(x, w, None)
+    products.engine_rmsnorm_linear(x, x, x[0], 1e-5, w, None)
+    products.engine_silu_mul_linear(x.repeat(1, 2), w, None)
 
 
 @pytest.fixture

@@ -26,6 +26,10 @@ class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         module.__getattr__ = member
 
 
+def _add_gated_shared_expert(x, gate_weight, shared, total):
+    total += (x @ gate_weight).sigmoid()[:, None] * shared
+
+
 def install():
     import transformers.utils
 
@@ -34,3 +38,7 @@ def install():
     sys.meta_path.insert(0, _Absent())
     multiprocessing.set_start_method("fork")  # which spares each worker the imports
     multiprocessing.set_start_method = lambda *_, **__: None
+
+    from sglang.srt.models import qwen2_moe
+
+    qwen2_moe.fused_gate_sigmoid_mul_add = _add_gated_shared_expert  # a Triton kernel

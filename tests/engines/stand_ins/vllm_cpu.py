@@ -8,6 +8,12 @@ from tests.engines.stand_ins import vllm_operators
 
 
 class PlainTorchPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # for the sampler's helpers, which take long to compile
+
+    @classmethod
+    def get_compile_backend(cls):
+        return "inductor"
+
     @classmethod
     def import_kernels(cls):
         vllm_operators.install()

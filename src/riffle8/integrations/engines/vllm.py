@@ -59,7 +59,9 @@ class Riffle8Config(vllm.QuantizationConfig):
             paths = [each for each in targets if "." in each and not each.startswith("re:")]
             return group | {"targets": [*targets, *hf_to_vllm_mapper.apply_list(paths)]}
 
-        groups = {name: with_new_names(each) for name, each in self._stored["config_groups"].items()}
+        groups = {
+            name: with_new_names(each) for name, each in self._stored["config_groups"].items()
+        }
         self._stored, self._policy = self._stored | {"config_groups": groups}, None
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
