@@ -13,8 +13,8 @@ if not INSTALLED:
 
 
 @pytest.fixture(scope="session")
-def hosts():
-    """All begin to import their engines at once, while the first test prepares its models."""
+def hosts(request):
+    """Those of the chosen tests. They import their engines side by side."""
     from tests.engines.environment import engine_environment
     from tests.engines.host import Host
 
@@ -23,6 +23,8 @@ def hosts():
         found = {}
         try:
             for name in INSTALLED:
+                if not any(name in item.nodeid for item in request.session.items):
+                    continue
                 (folder := Path(root, name)).mkdir()
                 found[name] = Host(name, engine_environment(folder), folder)
             yield found

@@ -45,14 +45,16 @@ _TINY = {
 class Models:
     def __init__(self, root):
         self._root = root
-        self.folder, self.loaded = functools.cache(self._folder), functools.cache(self._loaded)
+        self._load = functools.cache(_load)
 
-    def _folder(self, name, scheme=None, seed=0):
+    def folder(self, name, scheme=None, seed=0):
         """scheme: converts it as `riffle8 convert` does."""
         target = self._root / f"{name}-{scheme}-{seed}"
+        if target.exists():
+            return target
         if scheme is not None:
             with warnings.catch_warnings(action="ignore"):  # of what other readers refuse
-                convert(self.folder(name, None, seed), target, SCHEMES.get(scheme, scheme))
+                convert(self.folder(name, None, seed), target, SCHEMES[scheme])
         elif name == "smollm2":
             from huggingface_hub import snapshot_download
 
@@ -63,13 +65,9 @@ class Models:
             shutil.copytree(_EXPORTED / name, target, ignore=shutil.ignore_patterns("expected.*"))
         return target
 
-    def _loaded(self, folder, scheme="int8-rotated"):
+    def loaded(self, folder, scheme="int8-rotated"):
         """riffle8's own model; with no scheme, the one in float32 that has no 8-bit layers."""
-        options = {"skip": ["*"], "dtype": torch.float32}
-        if scheme is not None:
-            options = {"scheme": scheme, "dtype": torch.bfloat16}
-        with warnings.catch_warnings(action="ignore"):
-            return r8.load(folder, device=DEVICES[-1], fuse=False, **options)
+        return self._load(folder, scheme)
 
     def prompt(self, folder):
         if not (folder / "tokenizer.json").exists():
@@ -94,6 +92,14 @@ class Models:
 
 # Two roundings that are independent differ by the root of 2 times the noise of one.
 WITHIN_NOISE = 1.7
+
+
+def _load(folder, scheme):
+    options = {"skip": ["*"], "dtype": torch.float32}
+    if scheme is not None:
+        options = {"scheme": scheme, "dtype": torch.bfloat16}
+    with warnings.catch_warnings(action="ignore"):
+        return r8.load(folder, device=DEVICES[-1], fuse=False, **options)
 
 
 def save_tiny(family, folder, seed=0, **overrides):
