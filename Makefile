@@ -18,7 +18,13 @@ MODEL_TESTS := tests/models tests/runtime tests/compat tests/nn tests/convert te
 	tests/checkpoints/test_load.py tests/checkpoints/test_hub.py tests/cli/test_chat.py \
 	tests/cli/test_serve.py
 
-.PHONY: demo test test-matrix test-isas check-gpu check-gpu-memory lint
+# vLLM and SGLang pin other versions than `make test` does, so they get an environment of their own.
+ENGINES := $(VENV)/engines
+CORE_LIBRARY := src/riffle8/backends/cpu/libriffle8.so
+# pip compiles nothing there, so Python must be free to keep the bytecode of what the tests import.
+ENGINE_TESTS := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(ENGINES)/bin/python -m pytest tests/engines
+
+.PHONY: demo test test-matrix test-engines test-engines-matrix test-isas check-gpu check-gpu-memory lint
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
@@ -33,6 +39,12 @@ test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
 		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
 	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)
+
+test-engines: $(ENGINES)/.installed $(CORE_LIBRARY)
+	$(ENGINE_TESTS)
+
+test-engines-matrix: $(ENGINES)/.installed $(CORE_LIBRARY)
+	$(ENGINE_TESTS) --matrix -m matrix
 
 # The x86 instruction sets that this processor lacks, and all of Arm's tests. It takes long.
 test-isas: $(VENV)/.installed
@@ -65,6 +77,16 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt $(CORE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
+
+# `pip install -e` would compile the core again. The tests need only riffle8's entry points.
+$(ENGINES)/.installed: pyproject.toml requirements-engines.txt
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES)/bin/python -m pip install --quiet --no-deps --no-compile -r requirements-engines.txt
+	$(ENGINES)/bin/python setup.py --quiet egg_info
+	touch $@
+
+$(CORE_LIBRARY): $(CORE) | $(ENGINES)/.installed
+	$(ENGINES)/bin/python setup.py --quiet build_ext --inplace
 
 $(OLD_TRITON_DIR)/.installed: | $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton==$(OLD_TRITON)

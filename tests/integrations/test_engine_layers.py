@@ -1,4 +1,4 @@
-"""What the engines' plugins share, under a loader of the tests' own. tests/engines has the real ones."""
+"""What the engines' plugins share, under a loader of the tests' own."""
 
 import importlib.metadata
 import logging

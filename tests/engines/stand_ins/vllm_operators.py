@@ -60,4 +60,5 @@ def install():
     core.cpu_attention_with_kv_cache = _attend
     core.greedy_argmax = lambda logits: torch.argmax(logits, -1)
     core.fused_gumbel_argmax = _sample
+    core.silu_and_mul = NotImplemented  # vLLM 0.26 looks it up, and calls torch's all the same
     torch.ops._moe_C.topk_softmax = _route

@@ -229,7 +229,8 @@ class Receiver:
         if not self.is_loaded:  # otherwise vLLM is reloading, and copies it to the first one
             weight = self._for_kernels(weight)
         parameter: Any = as_parameter(weight)
-        parameter.weight_loader = self.loader(_WEIGHT, current._placing)
+        if current._placing is not None:  # for an update that comes straight to the parameter
+            parameter.weight_loader = self.loader(_WEIGHT, current._placing)
         setattr(layer, self._name, parameter)
 
     def _for_kernels(self, weight: Tensor) -> Tensor:

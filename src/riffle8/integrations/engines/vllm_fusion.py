@@ -93,21 +93,20 @@ def _silu_mul_input(node: Node) -> Node | None:
     """x, if the node is `silu(x[..., :d]) * x[..., d:]`."""
     if not _is(node, aten.mul.Tensor):
         return None
-    gate, up = _silu_input(node.args[0]), node.args[1]
-    if not (_is(gate, aten.slice.Tensor) and _is(up, aten.slice.Tensor)):
+    whole = _halved(_silu_input(node.args[0]), 0)
+    return whole if whole is _halved(node.args[1], 1) else None
+
+
+def _halved(node: Any, half: int) -> Node | None:
+    """x, if the node is that half of x's last axis."""
+    if not _is(node, aten.slice.Tensor) or len(node.args) < 4:
         return None
-    assert isinstance(up, Node)
-    whole: Any = up.args[0]
+    whole, axis, *bounds = node.args
     *leading, width = _value(whole).shape
-    if not isinstance(width, int):
+    if axis not in (-1, len(leading)) or not all(isinstance(n, int) for n in (width, *bounds)):
         return None
-    spans = [
-        (each.args[0], each.args[1] % (len(leading) + 1), range(width)[slice(*each.args[2:])])
-        for each in (gate, up)
-        if len(each.args) > 3 and not any(isinstance(bound, Node) for bound in each.args[2:])
-    ]
-    halves = range(width // 2), range(width // 2, width)
-    return whole if spans == [(whole, len(leading), half) for half in halves] else None
+    columns = range(half * width // 2, (half + 1) * width // 2)
+    return whole if range(width)[slice(*bounds)] == columns else None
 
 
 def _silu_input(node: Any) -> Any:
