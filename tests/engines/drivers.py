@@ -17,6 +17,8 @@ MOST_TOKENS = 128
 class Vllm:
     @staticmethod
     def import_engine():
+        if torch.cuda.device_count():  # an import might start CUDA, which a fork would break
+            return
         import vllm.entrypoints.llm
         import vllm.plugins
         import vllm.v1.worker.cpu_worker

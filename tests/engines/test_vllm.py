@@ -202,8 +202,12 @@ def test_two_layers_of_llama_3_under_cuda_graphs(vllm, models, tmp_path, scheme)
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
     sizes |= {"num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.02}
     folder = save_tiny("llama", tmp_path, **sizes)
-    graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}
-    with vllm.start(folder, settings={"scheme": scheme}, **COMPILED, **graphs) as engine:
+    options = COMPILED | {
+        "compilation_config": {"cudagraph_capture_sizes": [1, 4]},
+        "attention_backend": "TRITON_ATTN",
+        "gpu_memory_utilization": 0.1,
+    }
+    with vllm.start(folder, settings={"scheme": scheme}, **options) as engine:
         assert engine.run(count_captured_graphs) > 0
         assert_holds_weights(engine.on_ranks(probes.packed_weights), models.loaded(folder, scheme))
         # A prompt is too long for those graphs, so its operators are seen. Its answer replays them.

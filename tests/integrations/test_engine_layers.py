@@ -4,6 +4,8 @@ import importlib.metadata
 import logging
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -118,6 +120,16 @@ def test_a_16_bit_layer_is_quantized_as_soon_as_it_is_whole():
     assert torch.equal(layer.weight.dequantize(), r8.quantize(torch.cat(parts)).dequantize())
 
 
+def test_an_update_may_come_through_the_parameters_of_the_first_load():
+    layer = Layer(scheme="int8")
+    slot = layer.weight
+    address = layer.load([{"weight": torch.randn(n, K)} for n in ROWS]).weight.packed.data_ptr()
+    for part, n in enumerate(ROWS):
+        slot.weight_loader(slot, torch.zeros(n, K), part)
+    assert not layer.weight.dequantize().any()
+    assert layer.weight.packed.data_ptr() == address
+
+
 def test_ocp_codes_become_fnuz_on_gfx942(amd, request):
     parts = projections(block="tensor")
     layer = Layer(STATIC).load(tensors(parts, input_scale=torch.tensor(0.25)))
@@ -168,6 +180,24 @@ def test_a_models_own_loader_places_the_scales_too():
 
     expected = torch.cat([each.dequantize().flip(0) for each in parts])
     assert torch.equal(layer.load(tensors(parts)).weight.dequantize(), expected)
+
+
+def test_tensors_may_come_from_several_threads():
+    layer, parts = Layer(BY_ROW), projections()
+    slots, place = dict(layer.named_parameters()), layer.place
+
+    def slowly(parameter, tensor, part):
+        time.sleep(0.02)
+        place(parameter, tensor, part)
+
+    layer.weight.weight_loader = slowly
+    with ThreadPoolExecutor(6) as pool:
+        for part, named in enumerate(tensors(parts)):
+            for name, tensor in named.items():
+                pool.submit(slots[name].weight_loader, slots[name], tensor, part)
+    assert torch.equal(
+        layer.load([]).weight.dequantize(), torch.cat([p.dequantize() for p in parts])
+    )
 
 
 def test_a_pruned_row_may_have_no_scale():
@@ -225,7 +255,7 @@ def test_bad_settings_are_refused(given, message):
 
 
 def test_what_is_left_to_the_engine(caplog):
-    policy = policy_of(skip=["*.1", "*.k_proj"])
+    policy = policy_of(skip=["*.1", "*.k_proj", "down_proj"])
     for name in ("layers.0.mlp.gate", "score", "layers.1.mlp.down_proj"):
         assert isinstance(policy.for_linear(name, {}), Left)
     assert policy.for_linear("layers.11.mlp.down_proj", {}).scheme.rotation == 64
@@ -234,8 +264,10 @@ def test_what_is_left_to_the_engine(caplog):
 
     for name in ("layers.0.experts", "layers.2.experts"):
         assert isinstance(policy.for_experts(name, "they have biases"), Left)
+    policy.warn_of_unused_globs()
     assert caplog.messages == [
-        "riffle8: experts are left to the engine, in floats, because they have biases"
+        "riffle8: experts are left to the engine, in floats, because they have biases",
+        "riffle8: skip's 'down_proj' matches no layer that could be in 8 bits on this rank",
     ]
 
 

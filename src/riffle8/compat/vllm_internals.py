@@ -30,6 +30,9 @@ __all__ = [
     "UnquantizedLinearMethod",
 ]
 
+# Latent attention splits the first of these, and gives the second to kernels of its own.
+READ_AS_FLOATS = (".kv_b_proj", ".fused_qkv_a_proj")
+
 
 # The configuration, which is current while a model is built
 

@@ -35,6 +35,7 @@ class Method:
             receiver.discard()
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
+        self._policy.warn_of_unused_globs()
         for receiver in self._receivers:
             receiver.finish()
 

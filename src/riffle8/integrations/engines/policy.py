@@ -61,8 +61,9 @@ class Policy:
         logger: logging.Logger,
         default: str | None = None,
     ) -> None:
-        self.settings, self._description, self._logger = settings, describe(stored), logger
+        self._settings, self._description, self._logger = settings, describe(stored), logger
         self._said: set[str] = set()
+        self._unused_globs = set(settings.skip)
         self._scheme = settings.scheme or default
         if self.is_8_bit and settings.scheme is not None:
             self.warn(f"an 8-bit checkpoint keeps its own scheme, so {settings.scheme} is not used")
@@ -71,15 +72,25 @@ class Policy:
     def is_8_bit(self) -> bool:
         return self._description is not None
 
+    def _skips(self, name: str) -> bool:
+        globs = self._settings.globs_for(name)
+        self._unused_globs -= globs
+        return bool(globs)
+
+    def warn_of_unused_globs(self) -> None:
+        """Once the whole model is built."""
+        for glob in sorted(self._unused_globs):
+            self.warn(f"skip's {glob!r} matches no layer that could be in 8 bits on this rank")
+
     def for_linear(
         self, name: str, merges: Mapping[str, Sequence[str]], *, needs_floats: bool = False
     ) -> Treatment | Left:
         """needs_floats: the engine computes with the weight itself, not through the layer."""
         owner, dot, last = name.rpartition(".")
+        parts = [owner + dot + part for part in (_USUAL_MERGES | dict(merges)).get(last, [last])]
+        skipped = {self._skips(name) or self._skips(part) for part in parts}
         if last in _ROUTER_NAMES + _HEAD_NAMES:
             return Left("routers and heads stay in floats")
-        parts = [owner + dot + part for part in (_USUAL_MERGES | dict(merges)).get(last, [last])]
-        skipped = {self.settings.skips(name) or self.settings.skips(part) for part in parts}
         if len(skipped) > 1:
             raise ValueError(f"riffle8's skip names only part of {name}, which is one product")
         in_floats = needs_floats or skipped == {True}
@@ -89,7 +100,7 @@ class Policy:
 
     def for_experts(self, name: str, obstacle: str | None) -> Treatment | Left:
         """obstacle: what these experts have or do that riffle8's do not."""
-        if self.settings.skips(name):
+        if self._skips(name):
             return Left("it is skipped, and experts cannot be widened")
         if obstacle is not None:
             self.warn(f"experts are left to the engine, in floats, because {obstacle}")

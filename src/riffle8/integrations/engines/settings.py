@@ -38,8 +38,8 @@ class Settings:
             raise TypeError(f"riffle8's fuse must be true or false, got {fuse!r}")
         return Settings(scheme, tuple(skip), fuse)
 
-    def skips(self, name: str) -> bool:
-        """Whether a glob matches the module's whole name, or that of one around it."""
+    def globs_for(self, name: str) -> set[str]:
+        """Those of `skip` that match the module's whole name, or that of one around it."""
         parts = name.split(".")
         around = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
-        return any(fnmatchcase(each, glob) for each in around for glob in self.skip)
+        return {glob for each in around for glob in self.skip if fnmatchcase(each, glob)}

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -40,6 +41,7 @@ _KINDS = {
     ROTATION: ROTATION,
     "input_scale_ub": "a copy of the configuration's limit",
 }
+_ONE_AT_A_TIME = threading.RLock()  # some of SGLang's models load from a pool of threads
 _CODES_ONLY = "weight_scale", "weight_scale_inv"  # a layer that has one of these is in 8 bits
 
 
@@ -124,44 +126,19 @@ class Receiver:
             self._install(self._random_weight())
 
     def loader(self, kind: str, placing: Loader) -> Loader:
+        """What the engine calls in place of its own loader, `placing`."""
         signature = inspect.signature(placing)
 
         @functools.wraps(placing)
         def load(*args: Any, **kwargs: Any) -> Any:
-            if self._is_placing:  # a model's own loader has wrapped this one
-                return placing(*args, **kwargs)
-            call = signature.bind(*args, **kwargs)
-            (first, slot), (second, tensor), *rest = call.arguments.items()
-            where = dict(rest)
-
-            def place(destination: Tensor, source: Tensor) -> Any:
-                loadable = self._engine.as_loadable(destination, is_stack=destination.dim() == 3)
-                if isinstance(slot, Slot):  # with what the model has noted on it
-                    vars(loadable).update({k: v for k, v in vars(slot).items() if k[0] != "_"})
-                call.arguments.update({first: loadable, second: source})
-                self._is_placing = True
+            with _ONE_AT_A_TIME:
+                if self._is_placing:  # a model's own loader has wrapped this one
+                    return placing(*args, **kwargs)
                 try:
-                    return placing(*call.args, **call.kwargs)
-                finally:
-                    self._is_placing = False
-
-            # vLLM's reload first calls with a meta parameter, and counts what is copied to it.
-            is_count = self.is_loaded and slot.is_meta
-            if kind == _WEIGHT and is_count:
-                return place(slot.data, tensor)
-            if kind == _WEIGHT:
-                answer = self._begun().add_matrix(self._engine.part_key(where), tensor, place)
-            else:
-                parts = self._engine.count_parts(self._owner(), len(self._share.part_rows), where)
-                answer = parts > 0
-                if is_count:
-                    slot.data[:parts].copy_(slot.data[:parts])
-                    return answer
-                self._add_companion(self._engine.part_key(where), kind, tensor)
-            if self._assembly is not None and self._assembly.lack() is None:
-                weight, self._assembly = self._assembly.result(), None
-                self._install(weight)
-            return answer
+                    return self._receive(kind, placing, signature.bind(*args, **kwargs))
+                except BaseException:
+                    self.discard()
+                    raise
 
         return load
 
@@ -182,6 +159,46 @@ class Receiver:
     def discard(self) -> None:
         """Forget what a failed update has left."""
         self._assembly = None
+
+    def _receive(self, kind: str, placing: Loader, call: inspect.BoundArguments) -> object:
+        """Gives whether the tensor is for this rank, which vLLM asks of experts."""
+        (_, slot), (source, tensor), *rest = call.arguments.items()
+        call.arguments[source] = None  # the call is kept until the weight is whole
+        where, place = dict(rest), functools.partial(self._place, placing, call, slot)
+        key = self._engine.part_key(where)
+        # vLLM's reload puts the slots back on meta, and at first only counts what is copied there.
+        is_count = self.is_loaded and getattr(self._owner(), self._name).is_meta
+        if kind == _WEIGHT and is_count:
+            return place(slot.data, tensor)
+        if kind == _WEIGHT:
+            answer = self._begun().add_matrix(key, tensor, place)
+        else:
+            parts = self._engine.count_parts(self._owner(), len(self._share.part_rows), where)
+            answer = parts > 0
+            if is_count:
+                slot.data[:parts].copy_(slot.data[:parts])
+                return answer
+            self._add_companion(key, kind, tensor)
+        if self._assembly is not None and self._assembly.lack() is None:
+            weight, self._assembly = self._assembly.result(), None
+            self._install(weight)
+        return answer
+
+    def _place(
+        self, placing: Loader, call: inspect.BoundArguments, slot: Tensor, to: Tensor, of: Tensor
+    ) -> object:
+        """Makes the engine's call again, to copy this rank's part `of` another tensor."""
+        loadable = self._engine.as_loadable(to, is_stack=to.dim() == 3)
+        if isinstance(slot, Slot):  # with what the model has noted on it
+            vars(loadable).update({name: v for name, v in vars(slot).items() if name[0] != "_"})
+        names = list(call.arguments)[:2]
+        again = inspect.BoundArguments(call.signature, call.arguments.copy())
+        again.arguments.update(zip(names, (loadable, of), strict=True))
+        self._is_placing = True
+        try:
+            return placing(*again.args, **again.kwargs)
+        finally:
+            self._is_placing = False
 
     def _owner(self) -> nn.Module:
         layer = self._layer()
@@ -241,6 +258,8 @@ class Receiver:
         elif not treatment.is_stored:
             packed = treatment.scheme.pack(weight)
         elif share.experts is None:
+            if not treatment.widens:
+                self._policy.tell("runs in floats the layers that the checkpoint holds in floats")
             return weight
         else:
             raise CheckpointError(
@@ -249,9 +268,10 @@ class Receiver:
             )
         if treatment.scheme.static and not share.has_static_inputs(treatment.scheme):
             self._policy.warn("experts compute each token's scale, in place of their static ones")
+        block = "row" if isinstance(treatment.scheme.block, str) else packed.block[-2:]
         self._policy.tell(
             f"runs {kind} in {dtype_name(packed.packed.dtype)}, "
-            f"{'rotated, ' * bool(packed.rotation)}with block={treatment.scheme.block!r}, in the "
+            f"{'rotated, ' * bool(packed.rotation)}with block={block!r}, in the "
             f"{packed.layout_name} layout"
         )
         return packed

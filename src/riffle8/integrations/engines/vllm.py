@@ -67,7 +67,8 @@ class Riffle8Config(vllm.QuantizationConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         policy = self._policy = self._policy or _start(self._stored)
         if isinstance(layer, vllm.LinearBase):
-            treatment = policy.for_linear(prefix, self.packed_modules_mapping)
+            needs_floats, merges = prefix.endswith(vllm.READ_AS_FLOATS), self.packed_modules_mapping
+            treatment = policy.for_linear(prefix, merges, needs_floats=needs_floats)
             if not isinstance(treatment, Left):
                 return Riffle8LinearMethod(prefix, policy, treatment, vllm.WeightLoading())
             if policy.is_8_bit:
