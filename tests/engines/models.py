@@ -39,6 +39,23 @@ _TINY = {
             "num_experts_per_tok": 3,
         },
     ),
+    "granite": ("granitemoe", {"num_local_experts": 4}),  # `convert` writes its experts as floats
+    "deepseek": (
+        "deepseek_v3",
+        {
+            **{"num_key_value_heads": 6, "q_lora_rank": 128, "kv_lora_rank": 512, "head_dim": 64},
+            **{"moe_intermediate_size": 64, "n_routed_experts": 4, "num_experts_per_tok": 2},
+            **{"first_k_dense_replace": 1, "moe_layer_freq": 1, "n_group": 1, "topk_group": 1},
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 2.0,
+                "original_max_position_embeddings": 300,
+            },
+        },
+    ),
 }
 
 

@@ -1,10 +1,12 @@
 """What must hold in both engines."""
 
+import shutil
 import sys
 import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import riffle8 as r8
 from tests.engines import probes
@@ -93,6 +95,51 @@ def test_an_exporters_checkpoint_keeps_its_codes(host, models, name):
         own = models.loaded(folder).get_parameter("model.layers.1.self_attn.v_proj.weight")
         assert weights["model.layers.1.self_attn.qkv_proj.weight"].inputs == own.inputs
         assert_serves(engine, models, folder, experts="moe" in name)
+
+
+@slow
+def test_experts_that_were_saved_as_floats_get_their_codes_back(host, models):
+    folder = models.folder("granite", "fp8")
+    with host.start(folder) as engine:
+        assert_serves(engine, models, folder, floats=models.folder("granite"), experts=True)
+
+
+@slow
+@pytest.mark.parametrize("dummy", [False, True])
+def test_latent_attention_gets_floats_where_it_reads_a_weight(host, models, dummy):
+    """That attention needs compiled code, so this model only loads."""
+    folder, name = (
+        models.folder("deepseek", "fp8-block"),
+        "model.layers.1.self_attn.kv_b_proj.weight",
+    )
+    expected = models.loaded(folder)
+    with host.start(folder, dummy=dummy) as engine:
+        engine.send(folder)
+        (packed,) = engine.on_ranks(probes.packed_weights)
+        (floats,) = engine.on_ranks(lambda model: model.get_parameter(name).data)
+    assert type(floats) is torch.Tensor
+    assert torch.equal(floats, expected.get_parameter(name).dequantize(torch.bfloat16))
+    assert not any("fused_qkv_a" in each for each in packed)
+    down = "model.layers.1.mlp.experts.{}".format
+    own = expected.get_parameter(down("down_proj")).dequantize()
+    assert torch.equal(packed[down("w2_weight")].dequantize(), own)
+
+
+@slow
+def test_the_caches_scales_reach_the_engine(host, models, tmp_path):
+    folder = shutil.copytree(models.folder("llama", "fp8"), tmp_path / "model")
+    (file,) = folder.glob("*.safetensors")
+    names = [f"model.layers.{layer}.self_attn.{kind}_scale" for layer in (0, 1) for kind in "kv"]
+    save_file(load_file(file) | {name: torch.tensor(0.25) for name in names}, file)
+
+    def key_scale(model):
+        attention = model.model.layers[1].self_attn.attn
+        return float(attention._k_scale if host_name == "vllm" else attention.k_scale)
+
+    host_name = host.engine
+    options = {"kv_cache_dtype": "fp8_e4m3"} if host_name == "vllm" else {}
+    with host.start(folder, **options) as engine:
+        assert engine.on_ranks(key_scale) == [0.25]
 
 
 def test_settings_choose_the_scheme_and_the_layers(host, models):

@@ -184,6 +184,22 @@ def test_what_vllm_says_of_its_experts(vllm, models):
         ]
 
 
+def test_a_checkpoints_targets_follow_a_models_renaming(vllm):
+    def targets(_):
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        from riffle8.integrations.engines.vllm import Riffle8Config
+
+        group = {"targets": ["Linear", "model.visual.fc"], "weights": {"type": "float"}}
+        stored = {"quant_method": "compressed-tensors", "config_groups": {"only": group}}
+        config = Riffle8Config.from_config(stored)
+        config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"model.visual.": "visual."}))
+        return config._stored["config_groups"]["only"]["targets"]
+
+    with vllm.process() as remote:
+        assert remote.run(targets) == ["Linear", "model.visual.fc", "visual.fc"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -45,7 +45,7 @@ def policy_of(config=None, **settings):
 class Loading:
     loads_dummies = False
 
-    def placeholder(self, shape, dtype):
+    def placeholder(self, shape, dtype, stored):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def as_loadable(self, data, *, is_stack):

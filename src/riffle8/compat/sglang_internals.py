@@ -49,7 +49,10 @@ class WeightLoading:
     def __init__(self) -> None:
         self.loads_dummies = get_model().load_format == "dummy"
 
-    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def placeholder(
+        self, shape: tuple[int, ...], dtype: torch.dtype, stored: torch.dtype
+    ) -> Tensor:
+        """A model that saw an 8-bit dtype would prepare to give the weight to SGLang's kernels."""
         if self.loads_dummies:  # SGLang fills every parameter, and cannot fill one on meta
             return torch.empty((*shape[:-1], 0), dtype=dtype)
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -55,8 +55,10 @@ class WeightLoading:
     def __init__(self) -> None:
         self.loads_dummies = get_current_vllm_config().load_config.load_format == "dummy"
 
-    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
+    def placeholder(
+        self, shape: tuple[int, ...], dtype: torch.dtype, stored: torch.dtype
+    ) -> Tensor:
+        return torch.empty(shape, dtype=stored, device="meta")  # vLLM warns of any other dtype
 
     def as_loadable(self, data: Tensor, *, is_stack: bool) -> Tensor:
         parameter = nn.Parameter(data, requires_grad=False)

@@ -105,6 +105,9 @@ class Policy:
         if obstacle is not None:
             self.warn(f"experts are left to the engine, in floats, because {obstacle}")
             return Left(obstacle)
+        widened = {} if self._description is None else self._description.widened
+        if scheme := widened.get(f"{name}.down_proj"):  # `r8.save` has written its codes as floats
+            return Treatment(scheme, is_stored=False)
         return self._treatment(
             name, [[f"{name}.0.{each}" for each in names] for names in _EXPERT_MATRICES]
         )

@@ -50,8 +50,10 @@ class Engine(Protocol):
 
     loads_dummies: bool  # it reads no checkpoint, and the weights are to be random
 
-    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """What stands for a weight until it has arrived. It takes no memory."""
+    def placeholder(
+        self, shape: tuple[int, ...], dtype: torch.dtype, stored: torch.dtype
+    ) -> Tensor:
+        """What stands for a weight of `dtype`, in no memory, until it arrives as `stored`."""
 
     def as_loadable(self, data: Tensor, *, is_stack: bool) -> Tensor:
         """`data` as a parameter that the engine's loaders can fill."""
@@ -108,8 +110,10 @@ class Receiver:
     def attach(self, layer: nn.Module, loader: Loader) -> None:
         self._layer = weakref.ref(layer)  # vLLM keeps the slots in a table for as long as it lives
         share, treatment = self._share, self._treatment
-        dtype = self._code_dtype() if treatment.is_stored else share.dtype
-        weight = self._slot(_WEIGHT, self._engine.placeholder(share.shape, dtype), loader)
+        stored = self._code_dtype() if treatment.is_stored else share.dtype
+        weight = self._slot(
+            _WEIGHT, self._engine.placeholder(share.shape, share.dtype, stored), loader
+        )
         if share.experts is None:
             vars(weight).update(output_dim=0, input_dim=1)
         layer.register_parameter(self._name, weight)
@@ -256,7 +260,7 @@ class Receiver:
         if isinstance(weight, PackedTensor):
             packed = preshuffle(weight)
         elif not treatment.is_stored:
-            packed = treatment.scheme.pack(weight)
+            packed = treatment.scheme.pack(weight, share.computed_inputs(treatment.scheme))
         elif share.experts is None:
             if not treatment.widens:
                 self._policy.tell("runs in floats the layers that the checkpoint holds in floats")
