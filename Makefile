@@ -24,7 +24,8 @@ CORE_LIBRARY := src/riffle8/backends/cpu/libriffle8.so
 # pip compiles nothing there, so Python must be free to keep the bytecode of what the tests import.
 ENGINE_TESTS := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(ENGINES)/bin/python -m pytest tests/engines
 
-.PHONY: demo test test-matrix test-engines test-engines-matrix test-isas check-gpu check-gpu-memory lint
+.PHONY: demo test test-matrix test-isas check-gpu check-gpu-memory lint
+.PHONY: engines test-engines test-engines-matrix
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
@@ -40,11 +41,15 @@ test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_
 		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
 	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)
 
-test-engines: $(ENGINES)/.installed $(CORE_LIBRARY)
+test-engines: engines
 	$(ENGINE_TESTS)
 
-test-engines-matrix: $(ENGINES)/.installed $(CORE_LIBRARY)
+test-engines-matrix: engines
 	$(ENGINE_TESTS) --matrix -m matrix
+
+# The core compiles while the engines download.
+engines:
+	$(MAKE) --no-print-directory -j2 $(ENGINES)/.installed $(CORE_LIBRARY)
 
 # The x86 instruction sets that this processor lacks, and all of Arm's tests. It takes long.
 test-isas: $(VENV)/.installed
@@ -78,14 +83,18 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt $(CORE)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
 
-# `pip install -e` would compile the core again. The tests need only riffle8's entry points.
-$(ENGINES)/.installed: pyproject.toml requirements-engines.txt
+$(ENGINES)/.created: requirements-engines.txt
 	$(PYTHON) -m venv $(ENGINES)
-	$(ENGINES)/bin/python -m pip install --quiet --no-deps --no-compile -r requirements-engines.txt
-	$(ENGINES)/bin/python setup.py --quiet egg_info
+	$(ENGINES)/bin/python -m pip install --quiet -c requirements-engines.txt --upgrade setuptools
 	touch $@
 
-$(CORE_LIBRARY): $(CORE) | $(ENGINES)/.installed
+# `pip install -e` would compile the core again. The tests need only riffle8's entry points.
+$(ENGINES)/.installed: pyproject.toml $(ENGINES)/.created
+	$(ENGINES)/bin/python -m pip install --quiet --no-deps --no-compile -r requirements-engines.txt
+	$(ENGINES)/bin/python setup.py egg_info > /dev/null
+	touch $@
+
+$(CORE_LIBRARY): $(CORE) | $(ENGINES)/.created
 	$(ENGINES)/bin/python setup.py --quiet build_ext --inplace
 
 $(OLD_TRITON_DIR)/.installed: | $(VENV)/.installed

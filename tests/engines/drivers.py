@@ -1,6 +1,7 @@
 """Each engine's own Python interface, behind the few calls that the tests make of both."""
 
 import functools
+import itertools
 import json
 import os
 import pickle
@@ -95,7 +96,8 @@ class Sglang:
     ):
         import sglang
 
-        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * ranks)
+        cores = itertools.islice(itertools.cycle(os.sched_getaffinity(0)), ranks)
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, cores))
         overrides = {} if settings is None else {"riffle8": settings}
         usual = {
             "quantization": "riffle8",

@@ -103,7 +103,7 @@ class Assembly:
             scale, rule = self._scales(values), self._input_rule()
         except ValueError as error:
             raise CheckpointError(f"{share.name}: {error}") from error
-        return wrap_codes(values, scale, share, scheme).with_inputs(rule)
+        return _wrap_codes(values, scale, share, scheme).with_inputs(rule)
 
     def _checked_dtype(self, matrix: Tensor) -> torch.dtype:
         """Copying would convert it without a word, and codes would lose their meaning."""
@@ -169,7 +169,22 @@ class Assembly:
         return found
 
 
-def wrap_codes(codes: Tensor, scale: Tensor, share: Share, scheme: Scheme) -> PackedTensor:
+def random_weight(share: Share, treatment: Treatment) -> Tensor:
+    """In the form of an assembled one, so that an update can bring the checkpoint's."""
+    scheme, deviation = treatment.scheme, share.columns**-0.5
+    values = torch.randn(share.shape, dtype=share.dtype, device=share.device)
+    if not treatment.is_stored:
+        return values * deviation
+    codes = (values * 16).clamp(-127, 127).to(treatment.code_dtype)
+    grid = block_grid(share.shape, resolve_block(share.block(scheme), share.shape))
+    scale = torch.full(grid, deviation / 16, dtype=torch.float32)
+    rule = share.computed_inputs(scheme)
+    if rule is not None and share.has_static_inputs(scheme):
+        rule = InputRule("tensor", 1.0, None if rule.symmetric else 0, rule.symmetric)
+    return _wrap_codes(codes, scale, share, scheme).with_inputs(rule)
+
+
+def _wrap_codes(codes: Tensor, scale: Tensor, share: Share, scheme: Scheme) -> PackedTensor:
     block = "row" if isinstance(scheme.block, str) else share.block(scheme)
     scale = scale.to(codes.device).contiguous()
     return from_codes(codes, scale, block, dtype=share.dtype, rotation=scheme.rotation, copy=False)

@@ -1,11 +1,13 @@
 """An engine's linear layer and its layer of experts, in what both engines have in common."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from riffle8.checkpoints.errors import CheckpointError
 from riffle8.integrations.engines.policy import Policy, Treatment
 from riffle8.integrations.engines.products import engine_linear
 from riffle8.integrations.engines.share import Share
@@ -101,3 +103,15 @@ class ExpertsMethod(Method):
     def run(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         assert self._experts is not None
         return self._experts(x, choices, weights)
+
+
+def refuse_codes(layer: nn.Module, name: str, reason: str, stems: tuple[str, ...] = ("",)) -> None:
+    """For a layer that is left to the engine, which may copy 8-bit codes as if they were floats."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise CheckpointError(f"{name} is stored in 8 bits, but riffle8 leaves it out: {reason}")
+
+    for stem, scale in itertools.product(stems, ("weight_scale", "weight_scale_inv")):
+        trap = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
+        vars(trap).update(weight_loader=refuse)
+        layer.register_parameter(stem + scale, trap)

@@ -13,6 +13,7 @@ from riffle8.checkpoints.formats.description import Description
 from riffle8.convert.default_scheme import default_scheme
 from riffle8.convert.kept_layers import _HEAD_NAMES, _ROUTER_NAMES
 from riffle8.convert.scheme import Scheme, resolve_scheme
+from riffle8.formats import resolve_format
 from riffle8.integrations.engines.settings import Settings
 
 # Not every model of an engine says which projections it merges.
@@ -35,6 +36,11 @@ class Treatment:
     is_stored: bool
     widens: bool = False
     scale_name: str = "weight_scale"
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        """As checkpoints usually store them."""
+        return resolve_format(self.scheme.dtype, fnuz=False).dtype
 
 
 @dataclass(frozen=True)

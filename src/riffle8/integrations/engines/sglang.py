@@ -12,10 +12,11 @@ from riffle8.integrations.engines.layers import (
     EXPERT_STEMS,
     ExpertsMethod,
     LinearMethod,
+    refuse_codes,
 )
 from riffle8.integrations.engines.policy import Left, Policy
 from riffle8.integrations.engines.settings import KEY, Settings
-from riffle8.integrations.engines.slots import Loader, refuse_codes
+from riffle8.integrations.engines.slots import Loader
 
 
 class Riffle8Config(sglang.QuantizationConfig):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -11,9 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from riffle8.blocks import block_grid, resolve_block
 from riffle8.checkpoints.errors import CheckpointError
-from riffle8.formats import dtype_name, resolve_format
+from riffle8.formats import dtype_name
 from riffle8.functional import preshuffle
 from riffle8.integrations.engines.assembly import (
     INPUT_SCALE,
@@ -21,13 +19,12 @@ from riffle8.integrations.engines.assembly import (
     SCALE,
     Assembly,
     needed_companions,
-    wrap_codes,
+    random_weight,
 )
 from riffle8.integrations.engines.policy import Policy, Treatment
 from riffle8.integrations.engines.share import Share
 from riffle8.nn.linear import as_parameter
 from riffle8.nn.stored_scales import INPUT_SCALES, ROTATION, WEIGHT_SCALES
-from riffle8.ops.input_rule import InputRule
 from riffle8.tensor import PackedTensor
 
 Loader = Callable[..., Any]  # an engine's: (parameter, tensor, *where it belongs)
@@ -42,7 +39,6 @@ _KINDS = {
     "input_scale_ub": "a copy of the configuration's limit",
 }
 _ONE_AT_A_TIME = threading.RLock()  # some of SGLang's models load from a pool of threads
-_CODES_ONLY = "weight_scale", "weight_scale_inv"  # a layer that has one of these is in 8 bits
 
 
 class Engine(Protocol):
@@ -110,10 +106,9 @@ class Receiver:
     def attach(self, layer: nn.Module, loader: Loader) -> None:
         self._layer = weakref.ref(layer)  # vLLM keeps the slots in a table for as long as it lives
         share, treatment = self._share, self._treatment
-        stored = self._code_dtype() if treatment.is_stored else share.dtype
-        weight = self._slot(
-            _WEIGHT, self._engine.placeholder(share.shape, share.dtype, stored), loader
-        )
+        stored = treatment.code_dtype if treatment.is_stored else share.dtype
+        nothing = self._engine.placeholder(share.shape, share.dtype, stored)
+        weight = self._slot(_WEIGHT, nothing, loader)
         if share.experts is None:
             vars(weight).update(output_dim=0, input_dim=1)
         layer.register_parameter(self._name, weight)
@@ -127,7 +122,7 @@ class Receiver:
                 vars(slot).update(output_dim=0, quant_method="channel" if is_by_row else "block")
             layer.register_parameter(self._stem + name, slot)
         if treatment.widens and self._engine.loads_dummies:  # a model may read it before `finish`
-            self._install(self._random_weight())
+            self._install(random_weight(self._share, self._treatment))
 
     def loader(self, kind: str, placing: Loader) -> Loader:
         """What the engine calls in place of its own loader, `placing`."""
@@ -152,12 +147,12 @@ class Receiver:
         if assembly is not None and assembly.has_begun:
             raise CheckpointError(f"{self._share.name} has arrived without {assembly.lack()}")
         if isinstance(getattr(self._owner(), self._name), Slot):
-            if not self._engine.loads_dummies:
+            if self.is_loaded or not self._engine.loads_dummies:
                 raise CheckpointError(
                     f"no weight has arrived for {self._share.name}: the checkpoint lacks it, or "
                     "this model loads it in a way of its own, and riffle8's skip must name it"
                 )
-            self._install(self._random_weight())
+            self._install(random_weight(self._share, self._treatment))
         self.is_loaded = True
 
     def discard(self) -> None:
@@ -214,9 +209,6 @@ class Receiver:
             self._assembly = Assembly(self._share, self._treatment)
         return self._assembly
 
-    def _code_dtype(self) -> torch.dtype:
-        return resolve_format(self._treatment.scheme.dtype, fnuz=False).dtype
-
     def _slot(self, kind: str, data: Tensor, loader: Loader) -> Slot:
         slot = Slot(data, requires_grad=False)
         slot._receiver, slot._kind, slot._placing = self, kind, loader
@@ -236,6 +228,8 @@ class Receiver:
             raise CheckpointError(f"{name} is symmetric, but its {kind} is not zero")
         if kind == ROTATION and numbers.flatten().tolist() != [scheme.rotation]:
             raise CheckpointError(f"{name} is marked as rotated, but its format is not")
+        if kind == INPUT_SCALE and not scheme.static:
+            self._policy.warn("the checkpoint's input scales are not used, as it is not static")
         if kind in needed_companions(self._share, self._treatment):
             self._begun().add_companion(key, kind, numbers)
 
@@ -279,31 +273,3 @@ class Receiver:
             f"{packed.layout_name} layout"
         )
         return packed
-
-    def _random_weight(self) -> Tensor:
-        """In the form that the checkpoint's would have, so that an update can bring those."""
-        share, scheme = self._share, self._treatment.scheme
-        values = torch.randn(share.shape, dtype=share.dtype, device=share.device)
-        deviation = 1 / math.sqrt(share.columns)
-        if not self._treatment.is_stored:
-            return values * deviation
-        codes = (values * 16).clamp(-127, 127).to(self._code_dtype())
-        grid = block_grid(share.shape, resolve_block(share.block(scheme), share.shape))
-        scale = torch.full(grid, deviation / 16, dtype=torch.float32)
-        rule = share.computed_inputs(scheme)
-        if rule is not None and share.has_static_inputs(scheme):
-            rule = InputRule("tensor", 1.0, None if rule.symmetric else 0, rule.symmetric)
-        return wrap_codes(codes, scale, share, scheme).with_inputs(rule)
-
-
-def refuse_codes(layer: nn.Module, name: str, reason: str, stems: tuple[str, ...] = ("",)) -> None:
-    """For a layer that is left to the engine, which may copy 8-bit codes as if they were floats."""
-
-    def refuse(*_: Any, **__: Any) -> None:
-        raise CheckpointError(f"{name} is stored in 8 bits, but riffle8 leaves it out: {reason}")
-
-    for stem in stems:
-        for scale in _CODES_ONLY:
-            trap: Any = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
-            trap.weight_loader = refuse
-            layer.register_parameter(stem + scale, trap)
