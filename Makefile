@@ -24,7 +24,7 @@ CORE_LIBRARY := src/riffle8/backends/cpu/libriffle8.so
 # pip compiles nothing there, so Python must be free to keep the bytecode of what the tests import.
 ENGINE_TESTS := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(ENGINES)/bin/python -m pytest tests/engines
 
-.PHONY: demo test test-matrix test-isas check-gpu check-gpu-memory lint
+.PHONY: demo test test-matrix test-isas check-gpu check-older-gpus check-gpu-memory lint
 .PHONY: engines test-engines test-engines-matrix
 
 demo: $(VENV)/.installed
@@ -66,11 +66,16 @@ check-gpu:
 			--shape 6144x4096,4096x4096,28672x4096,4096x14336 --output profile-$$dtype.json || exit; \
 	done; exit $$tests
 
+# On an NVIDIA GPU from sm_90 on, whose driver compiles the older builds' PTX.
+check-older-gpus:
+	for arch in sm_80 sm_86 sm_89; do $(PYTHON) -m pytest -n auto -m gpu --as-gpu $$arch || exit; done
+
 # On NVIDIA. torch's allocator would hide a read past a tensor's end inside one of its own blocks.
 check-gpu-memory:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -m gpu \
 		tests/backends/test_launching.py::test_a_ragged_last_tile_of_rows \
-		tests/ops/test_attend.py tests/ops/test_gated_delta.py tests/ops/test_rotary.py
+		tests/ops/test_attend.py tests/ops/test_gated_delta.py tests/ops/test_rotary.py \
+		tests/ops/test_encoder_quantizers.py tests/ops/test_linear.py::test_weight_only
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
