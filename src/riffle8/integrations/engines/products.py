@@ -39,9 +39,7 @@ def _product(
 ) -> Tensor:
     if scale is None:  # floats, for a rule that no fused quantizer provides
         return _linear(values, w, bias)
-    k = w.shape[1]
-    block = (max(values.numel() // k, 1), k) if isinstance(of.block, str) else (1, of.block[-1])
-    return linear(values, scale.view(-1, scale.shape[-1]), block, w, bias, like.dtype, False)
+    return linear(values, *of.for_product(values, scale), w, bias, like.dtype, False)
 
 
 def _allocate(x: Tensor, w: Storage, bias: Tensor | None) -> Tensor:
@@ -54,8 +52,10 @@ def _allocate_with_sum(
     return _allocate(x, w, bias), x.new_empty(0 if residual is None else x.shape)
 
 
-engine_linear = define_operator("engine_linear", _linear, _allocate)
+engine_linear = define_operator("engine_linear", _linear, _allocate, detached=True)
 engine_rmsnorm_linear = define_operator(
-    "engine_rmsnorm_linear", _rmsnorm_linear, _allocate_with_sum
+    "engine_rmsnorm_linear", _rmsnorm_linear, _allocate_with_sum, detached=True
 )
-engine_silu_mul_linear = define_operator("engine_silu_mul_linear", _silu_mul_linear, _allocate)
+engine_silu_mul_linear = define_operator(
+    "engine_silu_mul_linear", _silu_mul_linear, _allocate, detached=True
+)
