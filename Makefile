@@ -18,7 +18,14 @@ MODEL_TESTS := tests/models tests/runtime tests/compat tests/nn tests/convert te
 	tests/checkpoints/test_load.py tests/checkpoints/test_hub.py tests/cli/test_chat.py \
 	tests/cli/test_serve.py
 
+# vLLM and SGLang pin other versions than `make test` does, so they get an environment of their own.
+ENGINES := $(VENV)/engines
+CORE_LIBRARY := src/riffle8/backends/cpu/libriffle8.so
+# pip compiles nothing there, so Python must be free to keep the bytecode of what the tests import.
+ENGINE_TESTS := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(ENGINES)/bin/python -m pytest tests/engines
+
 .PHONY: demo test test-matrix test-isas check-gpu check-older-gpus check-gpu-memory lint
+.PHONY: engines test-engines test-engines-matrix
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
@@ -33,6 +40,16 @@ test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
 		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
 	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)
+
+test-engines: engines
+	$(ENGINE_TESTS)
+
+test-engines-matrix: engines
+	$(ENGINE_TESTS) --matrix -m matrix
+
+# The core compiles while the engines download.
+engines:
+	$(MAKE) --no-print-directory -j2 $(ENGINES)/.installed $(CORE_LIBRARY)
 
 # The x86 instruction sets that this processor lacks, and all of Arm's tests. It takes long.
 test-isas: $(VENV)/.installed
@@ -70,6 +87,20 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt $(CORE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
+
+$(ENGINES)/.created: requirements-engines.txt
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES)/bin/python -m pip install --quiet -c requirements-engines.txt --upgrade setuptools
+	touch $@
+
+# `pip install -e` would compile the core again. The tests need only riffle8's entry points.
+$(ENGINES)/.installed: pyproject.toml $(ENGINES)/.created
+	$(ENGINES)/bin/python -m pip install --quiet --no-deps --no-compile -r requirements-engines.txt
+	$(ENGINES)/bin/python setup.py egg_info > /dev/null
+	touch $@
+
+$(CORE_LIBRARY): $(CORE) | $(ENGINES)/.created
+	$(ENGINES)/bin/python setup.py --quiet build_ext --inplace
 
 $(OLD_TRITON_DIR)/.installed: | $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton==$(OLD_TRITON)

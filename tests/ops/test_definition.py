@@ -8,6 +8,7 @@ import torch
 
 import riffle8 as r8
 from riffle8.compat.torch_internals import TorchDispatchMode
+from riffle8.integrations.engines import products
 from riffle8.ops import ranks
 from riffle8.ops.add_layernorm_quantize import LayerNorm, add_layernorm_quantize
 from riffle8.ops.experts import scatter_quantize, sort_choices
@@ -48,6 +49,9 @@ def call_every_operator(device, alone):
     torch.ops.riffle8.settle(x.clone())  # only a Hopper GPU calls it
     prompt_attention(*x.expand(3, 1, 1, 5, 64), None, None, 0.1, None, True)
     alone.join(alone.sum(x), 64)
+    products.engine_linear(x, w, None)
+    products.engine_rmsnorm_linear(x, x, x[0], 1e-5, w, None)
+    products.engine_silu_mul_linear(x.repeat(1, 2), w, None)
 
 
 @pytest.fixture
