@@ -127,11 +127,11 @@ def _quantize_kernel(
     index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // C.groups_per_row, index % C.groups_per_row
     exists = row < rows
-    length = tl.where(exists, tl.minimum(C.columns - group * C.group_size, C.group_size), 0)
-    length = length.to(tl.int32)
+    # A product, since Triton 3.9 forgets what divides a `where`, and then loads one by one.
+    length = tl.minimum(C.columns - group * C.group_size, C.group_size).to(tl.int32) * exists
     valid = length
     if valid_rows_ptr is not None:
-        valid = tl.where(row < tl.load(valid_rows_ptr), length, 0)
+        valid = length * (row < tl.load(valid_rows_ptr))
     lane = tl.arange(0, WIDTH)[None, :]
     column = group * C.group_size + lane
 
