@@ -107,10 +107,10 @@ def finish(
     ENCODING: tl.constexpr,
 ) -> tl.tensor:
     """y as it is to be stored."""
+    # Encoded first, since the other order spills on Hopper under Triton 3.9.
+    stored = y if out_scale_ptr is None else encode(y, tl.load(out_scale_ptr), ENCODING)
     if amax_ptr is not None:
         # Magnitudes order as their bits do, NaN on top, and a maximum is the same in any order.
         bits = tl.where(inside, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
         tl.atomic_max(amax_ptr, tl.max(tl.max(bits, 1), 0), sem="relaxed")
-    if out_scale_ptr is not None:
-        y = encode(y, tl.load(out_scale_ptr), ENCODING)
-    return y
+    return stored

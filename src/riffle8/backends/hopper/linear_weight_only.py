@@ -175,7 +175,13 @@ class WeightOnlyLinear(TritonKernel[LinearProblem, WeightOnlyConfig, LinearLaunc
             INT32,
         )
         return Program(
-            _linear_weight_only_kernel, arguments, constants, config.warps, dependent_launch=True
+            _linear_weight_only_kernel,
+            arguments,
+            constants,
+            config.warps,
+            dependent_launch=True,
+            # Left to itself, Triton 3.9's assembler spills from this tile to stay at 80.
+            max_registers=128 if config.tile_m == config.tile_n == 16 else None,
         )
 
     def bind(
