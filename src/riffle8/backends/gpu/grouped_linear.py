@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from riffle8.backends.gpu.expert_tiles import expert_runs, find_row_tile, most_row_tiles
 from riffle8.backends.gpu.linear import LinearConfig, TritonLinear, tile_product
 from riffle8.backends.gpu.program import INT32, Program, TritonKernel, addresses, pointer
-from riffle8.backends.gpu.tiles import await_inputs, later, tile_position
+from riffle8.backends.gpu.tiles import await_inputs, tile_position
 from riffle8.backends.kernel import GroupedLinearLaunch, LinearOperands
 from riffle8.blocks import ceil_div, next_power_of_two
 from riffle8.problem import GroupedLinearProblem
@@ -25,16 +26,6 @@ class _Constants:
     experts: int
     groups: int  # the experts and the rows that none takes, rounded up to a power of two
     dependent_launch: bool
-
-
-@triton.jit
-def _group_ends(
-    offsets_ptr: tl.tensor, group: tl.tensor, m: tl.tensor, EXPERTS: tl.constexpr
-) -> tl.tensor:
-    """Whatever the offsets hold, these never fall, and stay between 0 and m."""
-    given = tl.load(offsets_ptr + group, (group >= 0) & (group < EXPERTS), 0)
-    held = tl.where(group < EXPERTS, tl.minimum(tl.maximum(given, 0), m), m)
-    return tl.associative_scan(held, 0, later)
 
 
 @triton.jit
@@ -58,19 +49,13 @@ def _grouped_linear_kernel(
     await_inputs(C.dependent_launch)
 
     group = tl.arange(0, C.groups)
-    starts = _group_ends(offsets_ptr, group - 1, m, C.experts)
-    ends = _group_ends(offsets_ptr, group, m, C.experts)
-    tiles = tl.cdiv(ends - starts, TILE_M)
+    starts, ends, tiles = expert_runs(offsets_ptr, group, m, C.experts, TILE_M)
     row_tiles, column_tiles = tl.sum(tiles), tl.cdiv(n, TILE_N)
-    # The host cannot see the offsets, so it launches enough programs for the worst ones.
     if tl.program_id(0) >= row_tiles * column_tiles:
         return
     tile_row, tile_column = tile_position(tl.program_id(0), row_tiles, column_tiles)
-    within = tile_row - (tl.cumsum(tiles, 0) - tiles)
-    is_mine = (within >= 0) & (within < tiles)
-    expert = tl.sum(tl.where(is_mine, group, 0)).to(tl.int64)
-    end = tl.sum(tl.where(is_mine, ends, 0))
-    out_row = tl.sum(tl.where(is_mine, starts + within * TILE_M, 0)) + tl.arange(0, TILE_M)
+    expert, first_row, end = find_row_tile(tile_row, group, starts, ends, tiles, TILE_M)
+    expert, out_row = expert.to(tl.int64), first_row + tl.arange(0, TILE_M)
     out_column = tile_column * TILE_N + tl.arange(0, TILE_N)
 
     y = tl.zeros([TILE_M, TILE_N], tl.float32)
@@ -140,9 +125,7 @@ class TritonGroupedLinear(TritonKernel[GroupedLinearProblem, LinearConfig, Group
         product = problem.linear
         assert product.w_block is not None
         m, n = product.m, product.n
-        # Each group that has a row begins a tile, and the other rows can only fill whole ones.
-        groups = min(m, problem.experts + 1)
-        programs = (groups + (m - groups) // config.tile_m) * ceil_div(n, config.tile_n)
+        programs = most_row_tiles(problem, config.tile_m) * ceil_div(n, config.tile_n)
         padded_n = product.layout.padded_shape((n, product.k))[0]
         sizes = (m, n, padded_n, ceil_div(n, product.w_block[0]) * product.w_k_blocks)
 
