@@ -50,6 +50,7 @@ def pytest_addoption(parser):
         help="run only the tests that take a `target` or `native`, on Arm's sets under qemu",
     )
     parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
+    parser.addoption("--sweep", action="store_true", help="also run the tests marked `sweep`")
 
 
 def pytest_configure(config):
@@ -69,8 +70,10 @@ def pytest_configure(config):
     )
     settings.load_profile("seeded")
     config.addinivalue_line("markers", "matrix: takes long, so only `make test-matrix` runs it")
-    # Otherwise the next backend would quietly take the tests in its place.
-    config.addinivalue_line("filterwarnings", r"error:riffle8's \w+ backend failed its trial")
+    config.addinivalue_line("markers", "sweep: exhaustive, so only `make test-sweep` runs it")
+    config.addinivalue_line("markers", "releases: also run under the oldest and the newest Triton")
+    # Otherwise the next kernel would quietly take the tests in its place.
+    config.addinivalue_line("filterwarnings", r"error:riffle8's [\w.]+ failed its trial")
 
 
 def pytest_report_header():
@@ -84,7 +87,8 @@ def pytest_collection_modifyitems(config, items):
             return "target" in item.fixturenames
         if config.getoption("--emulate-arm"):
             return {"target", "native"} & set(item.fixturenames)
-        return config.getoption("--matrix") or not item.get_closest_marker("matrix")
+        slow = (name for name in ("matrix", "sweep") if item.get_closest_marker(name))
+        return all(config.getoption(f"--{name}") for name in slow)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

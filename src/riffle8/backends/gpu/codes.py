@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from riffle8.compat.triton_launch import target_arch
 from riffle8.formats import FORMATS, SMALLEST_AMAX, Format
 from riffle8.hardware import Capabilities
 from riffle8.problem import QuantizeProblem
@@ -162,9 +163,19 @@ def _round_to_fp8(y: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     return tl.where(y == y, code | sign, FORMAT.nan_code).to(tl.uint8)
 
 
+@triton.constexpr_function
+def _is_amd(arch: str) -> bool:
+    return arch.startswith("gfx")
+
+
 @triton.jit
 def widen(codes: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Codes as floats. float16 and bfloat16 each hold every 8-bit value exactly."""
+    # For AMD, Triton 3.6 converts FP8 to 16 bits as suits the first GPU that a process compiled
+    # for, which can lose a NaN or end the process. Only CDNA's way to float32 is spared that.
+    IS_CDNA: tl.constexpr = target_arch() == "gfx942" or target_arch() == "gfx950"
+    if codes.dtype.is_fp8() and _is_amd(target_arch()) and not IS_CDNA:
+        codes = codes.to(tl.uint8, bitcast=True)
     if codes.dtype == tl.uint8:
         bits = codes.to(tl.int32)
         magnitude = bits & 0x7F
@@ -179,7 +190,7 @@ def widen(codes: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.ten
         else:
             values = tl.where(magnitude == 0x7F, float("nan"), values)
     elif codes.dtype.is_fp8():
-        values = codes.to(tl.float16)  # the one conversion that every FP8 GPU has
+        values = codes.to(tl.float32 if IS_CDNA else tl.float16)
     elif codes.dtype == tl.int8:
         # The inverse of `round_to_even`. A conversion instruction runs at an eighth of this rate.
         values = (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0

@@ -53,11 +53,7 @@ def _dequantize_kernel(
         scale = tl.load(scales, row < rows)
     else:
         scale = tl.load(scales + column // C.block_columns, inside)
-    codes = tl.load(codes_ptr + offset, inside)
-    # Triton 3.6 drops a fnuz NaN, in a process that has first compiled for another architecture.
-    if C.format.is_fnuz:
-        codes = codes.to(tl.uint8, bitcast=True)
-    values = widen(codes, C.format, tl.float32) * scale
+    values = widen(tl.load(codes_ptr + offset, inside), C.format, tl.float32) * scale
     column = tl.broadcast_to(column, values.shape)
     tl.store(out_ptr + offset, rotate_runs(values, column, C.rotated_columns, C.columns), inside)
 

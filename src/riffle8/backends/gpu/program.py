@@ -96,6 +96,8 @@ class Program:
     stages: int = 1
     dependent_launch: bool = False
     max_registers: int | None = None
+    # On CDNA, Triton 3.8 and later set half of the registers aside for matrix instructions.
+    splits_registers: bool = True
 
     def __post_init__(self) -> None:
         hash_callees_first(self.function)
@@ -113,12 +115,21 @@ class Program:
             if argument.divisor > 1:
                 hints[position,] = [["tt.divisibility", argument.divisor]]
 
-        options: dict[str, object] = {"num_warps": self.warps, "num_stages": self.stages}
+        # Whatever changes results is stated. Triton 3.10 stops fusing multiply-adds by default.
+        options: dict[str, object] = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": True,
+        }
         if hardware.vendor == "nvidia":
             target = GPUTarget("cuda", int(hardware.arch.removeprefix("sm_")), hardware.lanes)
             options |= {"launch_pdl": self.dependent_launch, "maxnreg": self.max_registers}
+            options |= {"enable_reflect_ftz": True}
         else:
             target = GPUTarget("hip", hardware.arch, hardware.lanes)
+            options |= {"allow_flush_denorm": False}  # `widen` passes through subnormals
+            if not self.splits_registers:
+                options["llvm_fn_attrs"] = (("amdgpu-agpr-alloc", "0,0"),)
         source = source_class(self.function)(self.function, signature, values, hints)
         return triton.compile(source, target=target, options=options)
 
