@@ -12,6 +12,9 @@ from riffle8.compat.torch_internals import constant_when_compiled
 _OCP, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _KIB = 1024
 
+# The GPUs on which riffle8's tests have passed, and with which releases of Triton.
+RUN_WITH_TRITON = {"sm_90": ("3.6",)}
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -33,7 +36,7 @@ class Capabilities:
     @property
     def has_been_run(self) -> bool:
         """Whether riffle8's tests have passed on the real thing. docs/hardware.md has the rest."""
-        return self.arch in ("cpu", "sm_90")
+        return self.arch == "cpu" or self.arch in RUN_WITH_TRITON
 
     @property
     def fnuz(self) -> bool:

@@ -57,7 +57,10 @@ def plant(kernel, device="cpu", *, first=False):
 
     forget_plans()
     try:
-        with mock.patch.object(Backend, "kernels", property(kernels)):
+        with (
+            mock.patch.object(Backend, "kernels", property(kernels)),
+            mock.patch("riffle8.ops.safety_net.needs_trial", return_value=False),
+        ):
             yield kernel
     finally:
         forget_plans()

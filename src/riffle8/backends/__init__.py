@@ -9,7 +9,6 @@ from riffle8.backends.kernel import Kernel
 from riffle8.hardware import Capabilities
 
 _CDNA = ("gfx942", "gfx950")
-_ruled_out: dict[tuple[str, Capabilities], str] = {}
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,7 @@ class Backend:
         """Why this backend cannot serve `hardware`, or None if it can."""
         if not self.runs_on(hardware):
             return f"needs {self.needs}"
-        return _import(self.name)[1] or _ruled_out.get((self.name, hardware))
-
-    def rule_out(self, hardware: Capabilities, reason: str) -> None:
-        """Make this backend unavailable on `hardware`, for the rest of the process."""
-        _ruled_out[self.name, hardware] = reason
+        return _import(self.name)[1]
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

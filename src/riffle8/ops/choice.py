@@ -10,7 +10,7 @@ import torch
 
 from riffle8.backends import BACKENDS, Backend
 from riffle8.backends.kernel import Kernel
-from riffle8.ops import tuning
+from riffle8.ops import safety_net, tuning
 from riffle8.problem import Problem
 
 first_backend: ContextVar[str | None] = ContextVar("riffle8_first_backend", default=None)
@@ -94,7 +94,7 @@ def willing_kernels(
         for kernel in backend.kernels:
             if not isinstance(problem, kernel.solves):
                 continue
-            if reason := kernel.declines(problem):
+            if reason := safety_net.ruled_out(kernel, problem.hardware) or kernel.declines(problem):
                 passed_over.append((kernel.name, reason))
             else:
                 yield kernel
@@ -132,9 +132,14 @@ def _prepare(
     passed_over: list[tuple[str, str]],
 ) -> Callable[..., None] | None:
     try:
-        return kernel.prepare(problem, config, device)
+        launch = kernel.prepare(problem, config, device)
     except Exception as error:  # compilers fail in many ways, and the next kernel will do
         cause = f"{type(error).__name__}: {str(error).strip()}"
         warnings.warn(f"riffle8 could not build {kernel.name}: {cause}", stacklevel=3)
         passed_over.append((kernel.name, f"could not be built ({cause.splitlines()[-1]})"))
         return None
+    safety_net.try_kernel(kernel, problem, config, device)
+    if reason := safety_net.ruled_out(kernel, problem.hardware):
+        passed_over.append((kernel.name, reason))
+        return None
+    return launch

@@ -18,7 +18,6 @@ from riffle8.formats import FORMATS, Format, dtype_name
 from riffle8.hardware import Capabilities, capabilities_of
 from riffle8.layouts import LAYOUTS, PLAIN, Layout
 from riffle8.ops.input_rule import InputRule
-from riffle8.ops.safety_net import try_backends
 from riffle8.ops.settle import settle
 from riffle8.tracing import concrete
 
@@ -165,7 +164,6 @@ class Storage(NamedTuple):
 
     def packed_as(self, layout: Layout | None) -> "Storage":
         """A copy in `layout`. None stands for the best layout and dialect of the device."""
-        try_backends(self.packed)
         auto, source, device = layout is None, self.logical(), self.packed.device
         if layout is None:
             name, fnuz = _layout_and_dialect(device, self.packed.element_size())
@@ -189,8 +187,6 @@ class Storage(NamedTuple):
         moved = self.copied_to(device)
         if self.spec.auto and capabilities_of(device) != capabilities_of(self.packed.device):
             return moved.packed_as(None)
-        if not self.layout.is_plain:
-            try_backends(moved.packed)
         return moved
 
     def overwrite(self, source: "Storage") -> None:

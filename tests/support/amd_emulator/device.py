@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from riffle8 import hardware as hardware_module
+from riffle8.ops import safety_net
 from tests.support import forgetting_plans
 from tests.support.amd_emulator.errors import MemoryFault, require
 from tests.support.amd_emulator.launch import AddressTable, Launch
@@ -87,10 +88,11 @@ def _compile(program, hardware):
 
 
 @contextlib.contextmanager
-def emulate(arch, *, processors=None):
+def emulate(arch, *, processors=None, trials=False):
     """CPU tensors behave as if they were on `arch`. Yields the `Device`.
 
-    With few `processors`, a small problem gets the tiles that a large one would.
+    With few `processors`, a small problem gets the tiles that a large one would. The safety net
+    is off unless `trials` is set, since its launches would mingle with a test's own.
     """
     hardware = hardware_module.capabilities(arch)
     device = Device(replace(hardware, processors=processors or hardware.processors))
@@ -98,6 +100,7 @@ def emulate(arch, *, processors=None):
         for patch in (
             forgetting_plans(),
             mock.patch.dict(hardware_module.ARCHITECTURES, cpu=device.hardware),
+            mock.patch.object(safety_net, "needs_trial", safety_net.needs_trial if trials else _no),
             mock.patch.object(torch.Tensor, "data_ptr", lambda tensor: device.note_address(tensor)),
             *(
                 mock.patch.object(each, "launcher", device.launcher)
@@ -106,6 +109,10 @@ def emulate(arch, *, processors=None):
         ):
             stack.enter_context(patch)
         yield device
+
+
+def _no(hardware):
+    return False
 
 
 @functools.cache
