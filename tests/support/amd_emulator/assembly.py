@@ -11,9 +11,6 @@ from tests.support.amd_emulator.operands import Register, parse_operand
 
 _SETTINGS = {
     "user_sgpr_kernarg_segment_ptr": 1,
-    "user_sgpr_dispatch_ptr": 0,
-    "user_sgpr_queue_ptr": 0,
-    "user_sgpr_dispatch_id": 0,
     "system_sgpr_workgroup_info": 0,
     "enable_private_segment": 0,  # no scratch memory, and so no spilled vector registers
     "float_round_mode_32": 0,  # to nearest even
@@ -48,7 +45,7 @@ class Kernel:
 
 @functools.lru_cache(64)
 def parse(assembly):
-    arch = re.search(r"amdhsa--(gfx\w+)", assembly)[1]
+    arch = re.search(r"amdhsa-\w*-(gfx\w+)", assembly)[1]
     require(arch in ("gfx942", "gfx950"), arch)
     settings = {name: int(value) for name, value in re.findall(r"\.amdhsa_(\w+) (\d+)", assembly)}
     for name, expected in _SETTINGS.items():

@@ -14,7 +14,7 @@ class MemoryFault(EmulatorError):
 
 
 class MissingWait(EmulatorError):
-    """A register is used before an s_waitcnt has covered its load."""
+    """A register, or LDS, is used before an s_waitcnt has covered the load that fills it."""
 
 
 class Race(EmulatorError):

@@ -64,6 +64,8 @@ class Launch:
                 with np.errstate(all="ignore"):
                     waiting = _run_to_barriers(waiting)
                 lds.synchronize()
+                for each in waiting:
+                    each.pass_barrier()
         trace.load_widths = {each.name: each.load_widths for each in memory.regions.values()}
         return trace
 
@@ -92,8 +94,10 @@ class Launch:
 
     def _start(self, waves, kernarg, programs):
         # Nothing is preloaded: a kernel begins with a prologue for firmware that does not either.
-        waves.write_scalar(Register("s", 0, 2), kernarg)
         settings = waves.kernel.settings
+        # Two pointers may come first. They are left poisoned, so any use faults.
+        first = 2 * (settings["user_sgpr_dispatch_ptr"] + settings["user_sgpr_queue_ptr"])
+        waves.write_scalar(Register("s", first, 2), kernarg)
         axes = [axis for axis in "xyz" if settings[f"system_sgpr_workgroup_id_{axis}"]]
         for index, axis in enumerate(axes, settings["user_sgpr_count"]):
             ids = programs.repeat(self.waves) if axis == "x" else 0

@@ -1,8 +1,10 @@
 """Global memory and LDS. Addresses come as int64 arrays, and data as `[accesses, width]` bytes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from tests.support.amd_emulator.errors import MemoryFault, Race
+from tests.support.amd_emulator.errors import MemoryFault, MissingWait, Race
 
 POISON = np.uint32(0x7FC0DEAD)  # in whatever was never written: a NaN, and a wild offset
 _SPACING_BITS = 40  # regions lie so far apart that no stray offset reaches the next one
@@ -85,29 +87,50 @@ class GlobalMemory:
             yield self.regions[index], slice(None) if is_one_region else nearest == index
 
 
+class LocalAccess(NamedTuple):
+    """What one instruction touches in LDS, lane by lane."""
+
+    kind: str  # "read", "write", or "fill" for a load from global memory
+    waves: np.ndarray
+    addresses: np.ndarray
+    width: int
+
+    def of(self, waves):
+        kept = np.isin(self.waves, waves)
+        return self._replace(waves=self.waves[kept], addresses=self.addresses[kept])
+
+
 class LocalMemory:
     """The LDS of several workgroups, whose waves are numbered through.
 
     Waves run in lockstep here, which would hide a missing barrier. So each wave's accesses are
-    recorded, and at the next barrier they must not depend on the order of the waves.
+    recorded, and at the next barrier they must not depend on the order of the waves. An access
+    that has not been waited for is recorded again after that barrier.
     """
 
     def __init__(self, groups, waves_per_group, size):
         self.size, self.waves_per_group = size, waves_per_group
         self.data = np.full(-(-groups * size // 4), POISON).view(np.uint8)[: groups * size]
+        self._arriving = np.zeros(groups * size, np.uint8)
         self._by_wave = (groups, waves_per_group, size)
         self._read, self._wrote, self._written = np.zeros((3, np.prod(self._by_wave)), np.uint8)
 
-    def load(self, waves, addresses, width):
-        _check("LDS", self.size, addresses, width)
-        self._mark(self._read, waves, addresses, width)
-        return _gather(self.data, waves // self.waves_per_group * self.size + addresses, width)
+    def load(self, access):
+        return _gather(self.data, self._begin(access), access.width)
 
-    def store(self, waves, addresses, values):
-        _check("LDS", self.size, addresses, values.shape[1])
-        self._mark(self._wrote, waves, addresses, values.shape[1])
-        _scatter(self._written, waves * self.size + addresses, values)
-        _scatter(self.data, waves // self.waves_per_group * self.size + addresses, values)
+    def store(self, access, values):
+        places = self._begin(access)
+        _scatter(self._written, access.waves * self.size + access.addresses, values)
+        _scatter(self.data, places, values)
+        if access.kind == "fill":
+            _set(self._arriving, places, access.width, 1)
+
+    def end_fill(self, access):
+        _set(self._arriving, self._places(access), access.width, 0)
+
+    def record(self, access):
+        flags = self._read if access.kind == "read" else self._wrote
+        _set(flags, access.waves * self.size + access.addresses, access.width, 1)
 
     def synchronize(self):
         read, wrote = (each.view(bool).reshape(self._by_wave) for each in (self._read, self._wrote))
@@ -120,5 +143,17 @@ class LocalMemory:
                 raise Race("a wave reads LDS that another writes between the same two barriers")
         read[:] = wrote[:] = False
 
-    def _mark(self, flags, waves, addresses, width):
-        _windows(flags, width)[waves * self.size + addresses] = np.void(b"\1" * width)
+    def _places(self, access):
+        return access.waves // self.waves_per_group * self.size + access.addresses
+
+    def _begin(self, access):
+        _check("LDS", self.size, access.addresses, access.width)
+        places = self._places(access)
+        if _gather(self._arriving, places, access.width).any():
+            raise MissingWait("LDS is used before the load into it is waited for")
+        self.record(access)
+        return places
+
+
+def _set(flags, offsets, width, value):
+    _windows(flags, width)[offsets] = np.void(bytes([value]) * width)

@@ -25,7 +25,9 @@ class Register(NamedTuple):
 
 
 VCC, EXEC = Register("s", 106, 2), Register("s", 126, 2)
+M0 = Register("s", 124)
 _NAMED = {
+    "m0": M0,
     "vcc": VCC,
     "vcc_lo": VCC.dword(0),
     "vcc_hi": VCC.dword(1),
@@ -46,6 +48,8 @@ def parse_operand(token):
         return int(token, 0)
     if re.fullmatch(r"-?\d+\.\d+", token):
         return float(token)
+    if token == "neg(0)":
+        return -0.0
     if token == "off" or token.startswith(".L"):
         return token
     return None

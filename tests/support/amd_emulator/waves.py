@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,11 @@ from tests.support.amd_emulator.operands import EXEC, Register
 
 LANES = 64
 LANE = np.arange(LANES)
+
+
+class _InFlight(NamedTuple):
+    registers: list  # that it fills
+    local: tuple  # its LocalAccesses
 
 
 class Waves:
@@ -24,7 +30,7 @@ class Waves:
             for file, size in kernel.registers.items()
         }
         self.scc = np.zeros(count, bool)
-        # For each access that no s_waitcnt has covered yet, the registers that it fills.
+        # The accesses that no s_waitcnt has covered yet.
         self.queues = {"vmem": deque(), "lds": deque(), "smem": deque()}
         self._awaited = {}  # (file, index) to the queue and the newest access that fills it
         self.write_scalar(EXEC, -1)
@@ -91,28 +97,37 @@ class Waves:
             words = words[:, :, None]
         return np.broadcast_to(words, (dwords, len(self), LANES))
 
-    def write(self, register, words, lanes=None, queue=None):
+    def write(self, register, words, lanes=None, queue=None, local=()):
         """To the active lanes, or to `lanes`. With `queue`, the value has yet to arrive."""
         require(register.file != "s", f"{register} as a vector result")
         self._check_arrived(register, but_from=queue)  # one queue's loads arrive in order
         target = self.files[register.file][register.span]
         np.copyto(target, words, where=self._where if lanes is None else lanes)
         if queue:
-            self.issue(queue, register)
+            self.issue(queue, register, local)
 
     # Accesses in flight
 
-    def issue(self, queue, register=None):
+    def issue(self, queue, register=None, local=()):
         filled = [] if register is None else _keys(register)
-        self.queues[queue].append(filled)
+        self.queues[queue].append(_InFlight(filled, local))
         self._awaited.update(dict.fromkeys(filled, (queue, filled)))
 
     def wait(self, queue, outstanding):
         while len(self.queues[queue]) > outstanding:
-            access = self.queues[queue].popleft()
-            for key in access:
-                if self._awaited[key][1] is access:
+            filled, local = self.queues[queue].popleft()
+            for key in filled:
+                if self._awaited[key][1] is filled:
                     del self._awaited[key]
+            for access in local:
+                if access.kind == "fill":
+                    self.lds.end_fill(access.of(self.index))
+
+    def pass_barrier(self):
+        """A barrier waits for no access, so those in flight may yet happen after it."""
+        for _, local in (*self.queues["vmem"], *self.queues["lds"]):
+            for access in local:
+                self.lds.record(access.of(self.index))
 
     def _check_arrived(self, register, but_from=None):
         if self._awaited:

@@ -54,6 +54,11 @@ def saturating(dtype):
     return lambda x: np.nan_to_num(x.astype(np.float64)).clip(limits.min, limits.max).astype(dtype)
 
 
+def half_toward_zero(x):
+    nearest = x.astype(np.float16)
+    return np.where(abs(nearest) > abs(x), np.nextafter(nearest, np.float16(0)), nearest)
+
+
 def halves(low, high):
     """Two arrays of a 16-bit type as one of dwords."""
     return low.view(np.uint16) | high.view(np.uint16).astype(np.uint32) << 16

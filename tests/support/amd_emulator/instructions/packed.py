@@ -70,19 +70,19 @@ def _mixed_fma(waves, inst, result, *operands):
     write_result(waves, inst, result, fma(*values, _F16 if field else _F32), field=field)
 
 
-def _fp8_pair(waves, inst, operand, field, dtype):
+def _widen_pair(waves, inst, result, operand, field):
     codes, format = source(waves, operand, _U16, field), FP8[waves.kernel.arch][inst.opcode[-3:]]
-    return [each.astype(np.uint8).view(format).astype(dtype) for each in (codes, codes >> 8)]
+    pair = [each.astype(np.uint8).view(format).astype(_F32) for each in (codes, codes >> 8)]
+    waves.write(result, np.stack(pair).view(np.uint32))
 
 
 @models("v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8", encodings=("sdwa",))
 def _widen_fp8(waves, inst, result, codes):
-    pair = _fp8_pair(waves, inst, codes, inst.modifiers.get("src0_sel", "WORD_0"), _F32)
-    waves.write(result, np.stack(pair).view(np.uint32))
+    _widen_pair(waves, inst, result, codes, inst.modifiers.get("src0_sel", "WORD_0"))
 
 
-@models("v_cvt_scalef32_pk_f16_fp8", "v_cvt_scalef32_pk_f16_bf8", modifiers=("op_sel",))
+@models("v_cvt_scalef32_pk_f32_fp8", "v_cvt_scalef32_pk_f32_bf8", modifiers=("op_sel",))
 def _widen_scaled_fp8(waves, inst, result, codes, scale):
     half, *others = inst.modifiers.get("op_sel", [0])
     require(scale == 1.0 and not any(others), "this scale or op_sel")
-    write_result(waves, inst, result, halves(*_fp8_pair(waves, inst, codes, f"WORD_{half}", _F16)))
+    _widen_pair(waves, inst, result, codes, f"WORD_{half}")

@@ -8,7 +8,7 @@ _ENCODING_MODIFIERS = {
     "sdwa": ("src0_sel", "src1_sel", "dst_sel", "dst_unused"),
     "dpp": (
         *("quad_perm", "row_shl", "row_shr", "row_ror", "row_bcast", "wave_shl"),
-        *("row_mask", "bank_mask", "bound_ctrl"),
+        *("row_mirror", "row_half_mirror", "row_mask", "bank_mask", "bound_ctrl"),
     ),
 }
 

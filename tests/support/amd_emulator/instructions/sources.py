@@ -64,6 +64,10 @@ def _dpp_pattern(modifiers):
         return LANE - count, in_row >= count
     if count := modifiers.get("row_ror"):
         return LANE - in_row + (in_row - count) % 16, True
+    if "row_mirror" in modifiers:
+        return LANE ^ 15, True
+    if "row_half_mirror" in modifiers:
+        return LANE ^ 7, True
     if "wave_shl" in modifiers:
         return LANE + 1, LANE < LANES - 1
     if modifiers["row_bcast"] == 15:

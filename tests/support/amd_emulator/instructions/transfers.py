@@ -5,7 +5,8 @@ import numpy as np
 from tests.support.amd_emulator.errors import require
 from tests.support.amd_emulator.instructions.registry import models
 from tests.support.amd_emulator.instructions.sources import TYPES, source
-from tests.support.amd_emulator.operands import Register
+from tests.support.amd_emulator.memory import LocalAccess
+from tests.support.amd_emulator.operands import M0, Register
 from tests.support.amd_emulator.waves import LANES
 
 _DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
@@ -16,6 +17,7 @@ _LDS_READS = {"u8": 1, "i8": 1, "u16": 2, "i16": 2, **_LDS_DWORDS}
 _LDS_WRITES = {"b8": 1, "b8_d16_hi": 1, "b16": 2, "b16_d16_hi": 2, **_LDS_DWORDS}
 _SIGNED = ("sbyte", "sshort", "i8", "i16")
 _CACHE_HINTS = ("sc0", "sc1", "nt")
+_BUFFER_MODIFIERS = ("offen", "offset", *_CACHE_HINTS)
 _RAW_BUFFER = 0x27000  # the descriptor's last dword: 32-bit elements, and no swizzle
 
 
@@ -23,7 +25,7 @@ def _form(inst):
     return inst.opcode.split("_", 2)[2]
 
 
-def _receive(waves, inst, result, lanes, data, queue):
+def _receive(waves, inst, result, lanes, data, queue, local=()):
     """Active lanes outside `lanes` get zero."""
     if data.shape[1] < 4:
         data = data.view(f"{'i' if _form(inst) in _SIGNED else 'u'}{data.shape[1]}").astype("i4")
@@ -31,7 +33,7 @@ def _receive(waves, inst, result, lanes, data, queue):
     require(data.shape[1] == result.count, f"{data.shape[1]} dwords for {result}")
     words = np.zeros((len(waves), LANES, result.count), np.uint32)
     words[lanes] = data
-    waves.write(result, words.transpose(2, 0, 1), queue=queue)
+    waves.write(result, words.transpose(2, 0, 1), queue=queue, local=local)
 
 
 def _outgoing(waves, inst, register, lanes, width):
@@ -57,12 +59,7 @@ def _lane_offsets(waves, inst, operand):
     return offsets.astype(np.int64) + inst.modifiers.get("offset", 0)
 
 
-@models(
-    *(f"buffer_load_{form}" for form in _LOADS),
-    *(f"buffer_store_{form}" for form in _STORES),
-    modifiers=("offen", "offset", *_CACHE_HINTS),
-)
-def _buffer(waves, inst, data, lane_offset, descriptor, scalar_offset):
+def _buffer_addresses(waves, inst, dwords, lane_offset, descriptor, scalar_offset):
     """An offset past the descriptor's size reads zero and writes nothing: that is Triton's mask.
 
     That size is 2 GiB whatever the tensor's, so it protects nothing: a stray access faults here.
@@ -74,8 +71,32 @@ def _buffer(waves, inst, data, lane_offset, descriptor, scalar_offset):
     require(not (waves.active & (offsets >> 32 != 0)).any(), "an offset that wraps")
     lanes = waves.active & (offsets < size)
     offsets += waves.read_scalar(scalar_offset)[:, None]
-    require(not (lanes & (offsets + 4 * data.count > size)).any(), "an access across the limit")
-    _transfer(waves, inst, data, (high << 32 | low) + offsets, lanes)
+    require(not (lanes & (offsets + 4 * dwords > size)).any(), "an access across the limit")
+    return (high << 32 | low) + offsets, lanes
+
+
+@models(*(f"buffer_load_{form}" for form in _LOADS), modifiers=("lds", *_BUFFER_MODIFIERS))
+@models(*(f"buffer_store_{form}" for form in _STORES), modifiers=_BUFFER_MODIFIERS)
+def _buffer(waves, inst, *operands):
+    require(len(operands) == (3 if "lds" in inst.modifiers else 4), "this list of operands")
+    if "lds" in inst.modifiers:
+        dwords = _LOADS[_form(inst)] // 4
+        return _fill_lds(waves, inst, *_buffer_addresses(waves, inst, dwords, *operands))
+    data, *place = operands
+    _transfer(waves, inst, data, *_buffer_addresses(waves, inst, data.count, *place))
+
+
+def _fill_lds(waves, inst, addresses, lanes):
+    """The bytes land side by side from M0 on. Active lanes outside `lanes` put zeros."""
+    width = _LOADS[inst.opcode.rpartition("_")[2]]
+    require(width == 4 or (width, waves.kernel.arch) == (16, "gfx950"), "this width into LDS")
+    data = np.zeros((len(waves), LANES, width), np.uint8)
+    data[lanes] = waves.memory.load(addresses[lanes], width)
+    wave, lane = waves.active.nonzero()
+    start = waves.read_scalar(M0) + inst.modifiers.get("offset", 0)
+    access = LocalAccess("fill", waves.index[wave], start[wave] + lane * width, width)
+    waves.lds.store(access, data[waves.active])
+    waves.issue("vmem", local=[access])
 
 
 def _global_addresses(waves, inst, address, base):
@@ -87,6 +108,11 @@ def _global_addresses(waves, inst, address, base):
 @models(*(f"global_load_{form}" for form in _LOADS), modifiers=("offset", *_CACHE_HINTS))
 def _global_load(waves, inst, result, address, base):
     _transfer(waves, inst, result, _global_addresses(waves, inst, address, base), waves.active)
+
+
+@models("global_load_lds_dword", "global_load_lds_dwordx4", modifiers=("offset", *_CACHE_HINTS))
+def _global_load_into_lds(waves, inst, address, base):
+    _fill_lds(waves, inst, _global_addresses(waves, inst, address, base), waves.active)
 
 
 @models(*(f"global_store_{form}" for form in _STORES), modifiers=("offset", *_CACHE_HINTS))
@@ -128,15 +154,15 @@ def _scalar_load(waves, inst, result, base, offset):
     waves.issue("smem", result)
 
 
-def _lds_places(waves, inst, address, width):
-    """Each active lane's wave, and its address in each of one or two accesses."""
+def _lds_accesses(waves, inst, kind, address, width):
+    """One or two."""
     offsets = [inst.modifiers.get("offset", 0)]
     if "2" in inst.opcode.split("_")[1]:
         stride = width * (64 if "st64" in inst.opcode else 1)
         offsets = [stride * inst.modifiers.get(name, 0) for name in ("offset0", "offset1")]
     start = source(waves, address, TYPES["u32"])[waves.active]
     owners = waves.index[waves.active.nonzero()[0]]
-    return owners, [(start + offset).astype(np.int64) for offset in offsets]
+    return [LocalAccess(kind, owners, (start + each).astype(np.int64), width) for each in offsets]
 
 
 def _in_pairs(verb):
@@ -146,27 +172,27 @@ def _in_pairs(verb):
 @models(*(f"ds_read_{form}" for form in _LDS_READS), modifiers=("offset",))
 @models(*_in_pairs("read"), modifiers=("offset0", "offset1"))
 def _lds_read(waves, inst, result, address):
-    width = _LDS_READS[_form(inst)]
-    owners, places = _lds_places(waves, inst, address, width)
-    data = np.hstack([waves.lds.load(owners, addresses, width) for addresses in places])
-    _receive(waves, inst, result, waves.active, data, "lds")
+    accesses = _lds_accesses(waves, inst, "read", address, _LDS_READS[_form(inst)])
+    data = np.hstack([waves.lds.load(each) for each in accesses])
+    _receive(waves, inst, result, waves.active, data, "lds", accesses)
 
 
 @models("ds_read_b64_tr_b16", "ds_read_b64_tr_b8", modifiers=("offset",))
 def _lds_read_transposed(waves, inst, result, address):
     """Sixteen lanes read four or eight rows of sixteen elements, and each keeps a column."""
     require(waves.kernel.arch == "gfx950" and waves.active.all(), "this transposing read")
-    owners, (addresses,) = _lds_places(waves, inst, address, 8)
+    accesses = _lds_accesses(waves, inst, "read", address, 8)
     kind, count = (np.uint16, 4) if inst.opcode.endswith("b16") else (np.uint8, 8)
-    rows = waves.lds.load(owners, addresses, 8).view(kind).reshape(-1, count, 16)
-    _receive(waves, inst, result, waves.active, rows.mT.reshape(-1, count).view(np.uint8), "lds")
+    rows = waves.lds.load(*accesses).view(kind).reshape(-1, count, 16)
+    columns = rows.mT.reshape(-1, count).view(np.uint8)
+    _receive(waves, inst, result, waves.active, columns, "lds", accesses)
 
 
 @models(*(f"ds_write_{form}" for form in _LDS_WRITES), modifiers=("offset",))
 @models(*_in_pairs("write"), modifiers=("offset0", "offset1"))
 def _lds_write(waves, inst, address, *registers):
     width = _LDS_WRITES[_form(inst)]
-    owners, places = _lds_places(waves, inst, address, width)
-    for addresses, register in zip(places, registers, strict=True):
-        waves.lds.store(owners, addresses, _outgoing(waves, inst, register, waves.active, width))
-    waves.issue("lds")
+    accesses = _lds_accesses(waves, inst, "write", address, width)
+    for access, register in zip(accesses, registers, strict=True):
+        waves.lds.store(access, _outgoing(waves, inst, register, waves.active, width))
+    waves.issue("lds", local=accesses)

@@ -8,6 +8,7 @@ import numpy as np
 from tests.support.amd_emulator.instructions.arithmetic import (
     bit_field,
     fma,
+    half_toward_zero,
     halves,
     larger,
     leading_bits,
@@ -89,6 +90,7 @@ _OPERATIONS = {
     "cvt_u32_f32": saturating(np.uint32),
     "cvt_i32_f32": saturating(np.int32),
     "cvt_pk_f16_f32": _packed_as(np.float16),
+    "cvt_pkrtz_f16_f32": lambda low, high: halves(half_toward_zero(low), half_toward_zero(high)),
     "cvt_pk_bf16_f32": _packed_as(ml_dtypes.bfloat16),
     "pack_b32_f16": halves,
     # Division is a sequence from div_scale to div_fixup, which the ISA defines to give the IEEE
