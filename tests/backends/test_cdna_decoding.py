@@ -20,7 +20,8 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def first_by_default(first, *others):
-    return [first, *(pytest.param(each, marks=pytest.mark.matrix) for each in others)]
+    slow = (pytest.param(each, marks=pytest.mark.matrix) for each in others)
+    return [pytest.param(first, marks=pytest.mark.releases), *slow]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.support import (
     E4M3_FNUZ,
     E5M2,
     E5M2_FNUZ,
+    assert_equal,
     assert_product,
     bits,
     exact_values,
@@ -31,10 +32,9 @@ pytest.importorskip("triton")
 
 BF16, F16, F32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 SMALL, LARGE = "cdna.linear_small_m", "cdna.linear_large_m"
-matrix = pytest.mark.matrix
+matrix, releases, sweep = pytest.mark.matrix, pytest.mark.releases, pytest.mark.sweep
 each_size = pytest.mark.parametrize("m", [5, 70])
 fp8_and_int8 = pytest.mark.parametrize("dtype", ["fp8", "int8"])
-each_layout = pytest.mark.parametrize("layout", ["mfma16", "mfma32"])
 
 
 def operands(m, n, k, dtype="fp8", x_block="row", w_block="row", layout="auto"):
@@ -80,8 +80,15 @@ INSTRUCTIONS = {
 
 
 @each_size
-@fp8_and_int8
-@each_layout
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        pytest.param("fp8", "mfma16", marks=releases),
+        pytest.param("int8", "mfma32", marks=releases),
+        ("fp8", "mfma32"),
+        ("int8", "mfma16"),
+    ],
+)
 def test_row_scales_on_the_native_instruction(amd, m, dtype, layout):
     (x, w), bias = operands(m, 77, 333, dtype, layout=layout), torch.randn(77)
     assert_product(linear(x, w, bias, out_dtype=F32), x, w, bias)
@@ -106,7 +113,7 @@ def test_awkward_sizes(amd, dtype, n, k, row_counts):
 @pytest.mark.parametrize(
     ("dtype", "x_block", "w_block", "layout"),
     [
-        ("fp8", (1, 128), (128, 128), "mfma16"),
+        pytest.param("fp8", (1, 128), (128, 128), "mfma16", marks=releases),
         pytest.param("fp8", "tensor", "tensor", "mfma16", marks=matrix),
         pytest.param("fp8", (1, 64), (24, 256), "mfma16", marks=matrix),
         pytest.param("fp8", (3, 32), "tensor", "mfma32", marks=matrix),
@@ -145,7 +152,7 @@ def test_an_8_bit_output_and_its_amax(amd, m, out_dtype):
 
 @matrix
 @each_size
-@pytest.mark.parametrize("five_bit_exponent", ["x", "w"])
+@pytest.mark.parametrize("five_bit_exponent", [pytest.param("x", marks=releases), "w"])
 def test_e4m3_and_e5m2_mix(amd, m, five_bit_exponent):
     """Triton 3.6 can give each operand the other's format, in plain kernels too."""
     e5m2 = E5M2_FNUZ if amd.hardware.fnuz else E5M2
@@ -185,7 +192,9 @@ def test_an_int8_row_depends_neither_on_its_batch_nor_on_the_split_of_k(amd):
 
 
 @pytest.mark.parametrize("arch", CDNA)
-@pytest.mark.parametrize("block", ["row", pytest.param((128, 128), marks=matrix)], ids=str)
+@pytest.mark.parametrize(
+    "block", [pytest.param("row", marks=releases), pytest.param((128, 128), marks=matrix)], ids=str
+)
 @pytest.mark.parametrize("m", [16, pytest.param(65, marks=matrix)])
 def test_weights_are_fetched_ahead_of_every_product(arch, block, m):
     with emulate(arch, processors=2) as amd:
@@ -260,12 +269,87 @@ def test_what_the_matrix_cores_cannot_take_goes_to_plain_triton(amd):
         assert_product(r8.linear(x, weight), x, weight)
 
 
-@matrix
-@fp8_and_int8
-def test_a_weight_only_product_reads_the_same_layout(amd, dtype):
-    x, w = torch.randn(5, 200, dtype=BF16), operands(5, 48, 200, dtype)[1].with_inputs(None)
-    assert (w.layout_name, kernels(x, w)) == ("mfma16", ["gpu.linear"])
-    assert_product(r8.linear(x, w), x, w)
+@each_size
+@pytest.mark.parametrize(
+    ("x_dtype", "dtype", "block", "layout"),
+    [
+        pytest.param(BF16, "fp8", "row", "mfma16", marks=releases),
+        pytest.param(F16, "int8", (1, 64), "mfma16", marks=matrix),
+        pytest.param(BF16, "int8", (128, 128), "mfma32", marks=sweep),
+        pytest.param(F16, "fp8", (24, 32), "mfma32", marks=sweep),
+    ],
+    ids=str,
+)
+def test_a_weight_only_product_widens_in_registers(amd, m, x_dtype, dtype, block, layout):
+    w = operands(m, 77, 333, dtype, w_block=block, layout=layout)[1].with_inputs(None)
+    x, bias = torch.randn(m, 333).to(x_dtype), torch.randn(77)
+    assert_product(linear(x, w, bias, out_dtype=F32), x, w, bias)
+    (mnemonic,) = matrix_instructions(amd)
+    assert mnemonic.endswith("_bf16" if x_dtype == BF16 else "_f16")
+    assert [last_product(amd).load_widths[name] for name in ("w_ptr", "x_ptr")] == [{16}, {16}]
+
+
+@sweep
+@pytest.mark.parametrize("x_dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("dtype", ["fp8", "e5m2", "int8"])
+def test_every_code_is_widened_exactly(amd, dtype, x_dtype):
+    e5m2 = E5M2_FNUZ if amd.hardware.fnuz else E5M2
+    dtype = {"fp8": amd.hardware.fp8, "e5m2": e5m2, "int8": INT8}[dtype]
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype)[:, None]
+    w = r8.preshuffle(r8.from_codes(codes, 1.0, "tensor")).with_inputs(None)
+    assert_equal(linear(torch.ones(1, 1, dtype=x_dtype), w, out_dtype=F32), codes.float().T)
+
+
+@pytest.fixture
+def crowded():
+    """A gfx950 of one compute unit, on which a small product gets the largest tiles."""
+    with emulate("gfx950", processors=1) as device:
+        yield device
+
+
+def in_quadrants(amd, x, w, bias=None, **options):
+    result = linear(x, w, bias, **options)
+    assert amd.launches[-1].name == "linear_quadrants_kernel"
+    return result
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "layout"),
+    [
+        pytest.param(420, 403, 333, "fp8", "mfma16", marks=releases),
+        pytest.param(257, 512, 1160, "int8", "mfma32", marks=matrix),
+        pytest.param(256, 250, 1, "int8", "mfma16", marks=sweep),
+        pytest.param(700, 270, 512, "fp8", "mfma32", marks=sweep),
+    ],
+)
+def test_quadrants_on_ragged_shapes(crowded, m, n, k, dtype, layout):
+    (x, w), bias = operands(m, n, k, dtype, layout=layout), torch.randn(n)
+    assert_product(in_quadrants(crowded, x, w, bias, out_dtype=F32), x, w, bias)
+    trace = last_product(crowded)
+    assert matrix_instructions(crowded) == {f"v_mfma_{INSTRUCTIONS['gfx950', dtype, layout][1]}"}
+    assert not any(opcode.startswith("ds_write") for opcode in trace.opcodes)
+    assert min(trace.loads_in_flight) >= 10  # five halves, of two loads each
+
+
+@sweep
+def test_quadrants_with_each_kind_of_operand_and_epilogue(crowded):
+    x, w = operands(250, 240, 300)
+    exact = in_quadrants(crowded, x, w, out_dtype=F32)
+    y, amax = in_quadrants(crowded, x, w, out_dtype="fp8", out_scale=0.25, return_amax=True)
+    with r8.use_backend("reference"):
+        assert same_bits(y.codes, r8.quantize(exact, "fp8", "tensor", scale=0.25).codes)
+    assert amax == exact.abs().max()
+
+    floats = torch.randn(250, 300)
+    mixed = r8.quantize(floats, E5M2, "tensor")
+    assert_product(in_quadrants(crowded, mixed, w), mixed, w)
+    shifted = operands(1, 240, 300, "int8")[1].with_inputs(r8.InputRule(symmetric=False))
+    y = in_quadrants(crowded, floats + 1, shifted)
+    with r8.use_backend("reference"):
+        assert relative_error(y, r8.linear(floats + 1, shifted)) < 1e-6
+    half, values = floats.bfloat16(), torch.randn(240, 300).bfloat16()
+    y = in_quadrants(crowded, half, r8.preshuffle(values))
+    torch.testing.assert_close(y, (half.double() @ values.double().T).bfloat16())
 
 
 @each_size

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import riffle8 as r8
-from tests.nn.test_experts import layer, one_by_one, routed
 from tests.ops.test_fused_quantizers import assert_quantizes, normalized
 from tests.support import (
     E4M3,
@@ -21,7 +20,7 @@ from tests.support.amd_emulator import emulate
 pytest.importorskip("triton")
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-matrix = pytest.mark.matrix
+matrix, releases = pytest.mark.matrix, pytest.mark.releases
 
 
 def launched(amd):
@@ -31,9 +30,9 @@ def launched(amd):
 @pytest.mark.parametrize(
     ("dtype", "block", "float_dtype", "options"),
     [
-        ("fp8", "row", BF16, {}),
+        pytest.param("fp8", "row", BF16, {}, marks=releases),
         ("int8", (1, 64), F32, {"amax_limit": 2.0}),
-        ("int8", "row", BF16, {"rotation": 64}),
+        pytest.param("int8", "row", BF16, {"rotation": 64}, marks=releases),
         pytest.param("fp8", (32, 128), BF16, {}, marks=matrix),
         pytest.param("fp8", "tensor", F16, {"rows": 1}, marks=matrix),
         pytest.param("fp8", "tensor", BF16, {"scale": 0.004}, marks=matrix),
@@ -58,7 +57,7 @@ def test_quantizers_give_the_references_bits(amd, dtype, block, float_dtype, opt
 each_fused_case = pytest.mark.parametrize(
     ("is_fp8", "shape", "block", "float_dtype"),
     [
-        (True, (7, 1000), "row", BF16),
+        pytest.param(True, (7, 1000), "row", BF16, marks=releases),
         pytest.param(True, (9, 333), (1, 128), F16, marks=matrix),
         pytest.param(False, (3, 4096), "row", BF16, marks=matrix),
     ],
@@ -83,16 +82,6 @@ def test_the_fused_silu(amd, is_fp8, shape, block, float_dtype):
     q = r8.silu_mul_quantize(gate, up, dtype, block)
     assert len(amd.launches) == 1
     assert_quantizes(q, F.silu(gate.double()) * up, dtype, block)
-
-
-@matrix
-def test_experts_are_multiplied_from_the_same_layout(amd):
-    experts, inputs = layer(), routed(9)
-    amd.launches.clear()
-    y = experts(*inputs)
-    assert experts.down_proj.layout_name == "mfma16"
-    assert "grouped_linear" in launched(amd)
-    assert relative_error(y, one_by_one(experts, *inputs)) < 1e-3
 
 
 @pytest.mark.parametrize(

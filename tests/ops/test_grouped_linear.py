@@ -53,8 +53,7 @@ def assert_groups(y, x, w, counts):
 def test_each_group_meets_its_own_expert(target, dtype, block, counts):
     w = experts(8, 200, 384, target.device, dtype, block)
     x = torch.randn(sum(counts), 384, device=target.device).bfloat16()
-    backend = "gpu" if target.backend == "cdna" else target.backend  # cdna has no grouped kernel
-    assert kernels(x, w)[-1].startswith(f"{backend}.grouped_linear")
+    assert kernels(x, w)[-1].startswith(f"{target.backend}.grouped_linear")
     q, offsets = r8.quantize(x, dtype, (1, w.block[-1])), ends(counts, target.device)
     y = r8.grouped_linear(x, w, offsets)
     assert y.dtype == x.dtype

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import riffle8 as r8
-from tests.backends.test_cdna_linear import each_size, linear, operands
+from tests.backends.test_cdna_linear import each_size, in_quadrants, linear, operands
 from tests.support import E4M3, E4M3_FNUZ, assert_product
-from tests.support.amd_emulator import MemoryFault, MissingWait, Race, Unsupported
+from tests.support.amd_emulator import MemoryFault, MissingWait, Race, Unsupported, emulate
 
 pytest.importorskip("triton")
 
@@ -75,8 +75,35 @@ def test_an_access_past_lds_faults(amd, product):
         (r"(\tbuffer_load_dwordx4.*)", r"\1 lds", Unsupported),
         ("enable_private_segment 0", "enable_private_segment 1", Unsupported),
     ],
-    ids=["vmcnt", "lgkmcnt", "barrier", "opcode", "modifier", "direct to LDS", "scratch"],
+    ids=["vmcnt", "lgkmcnt", "barrier", "opcode", "modifier", "operands", "scratch"],
 )
 def test_a_fault_in_the_code_is_reported(amd, product, pattern, replacement, error):
     with pytest.raises(error):
         edited(amd.launches[-1], pattern, replacement).run()
+
+
+@pytest.fixture(scope="module")
+def into_lds():
+    """A launch that loads straight into LDS, and whose waves take turns."""
+    with emulate("gfx950", processors=1) as amd:
+        x, w = operands(250, 243, 333)
+        assert_product(in_quadrants(amd, x, w, torch.zeros(243), out_dtype=torch.float32), x, w)
+        return amd.launches[-1]
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "error", "message"),
+    [
+        (r"vmcnt\(10\)", "vmcnt(11)", MissingWait, "the load into it"),
+        # Each wave still waits for its own loads, but the others are now a whole stage behind.
+        (r"(?s)(s_setprio 1.*?)s_barrier", r"\1s_nop 0", (MissingWait, Race), "LDS"),
+        (r"(vmcnt\(12\).*\s+)s_barrier", r"\1s_nop 0", Race, "reads LDS that another writes"),
+        (r"(buffer_load_dword)x4(.* lds)", r"\1x3\2", Unsupported, "this width into LDS"),
+        (r"\w+ m0, .*", "s_mov_b32 m0, 0x20000", MemoryFault, "of LDS"),
+    ],
+    ids=["wait", "turns", "barrier", "width", "address"],
+)
+def test_a_fault_in_a_load_into_lds_is_reported(into_lds, pattern, replacement, error, message):
+    with pytest.raises(error, match=message):
+        edited(into_lds, pattern, replacement).run()

@@ -24,3 +24,15 @@ def reinterpret(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
     """The same shared memory as another tensor. The method lost its underscore in Triton 3.9."""
     method = _first(memory, "reinterpret", "_reinterpret")
     return method(dtype, shape, layout, _semantic=_semantic)
+
+
+@gl._core.builtin
+def amd_wave_index(_semantic: Any = None) -> Any:
+    """Which wave of its program this is, as a scalar. Gluon has none that differs between waves."""
+
+    def intrinsic(name: str, *operands: Any) -> Any:
+        i32 = gl.int32.to_ir(_semantic.builder)
+        return _semantic.builder.create_extern_elementwise("", "", name, operands, i32, True)
+
+    thread = intrinsic("llvm.amdgcn.readfirstlane.i32", intrinsic("llvm.amdgcn.workitem.id.x"))
+    return _semantic.floordiv(gl.tensor(thread, gl.int32), 64)

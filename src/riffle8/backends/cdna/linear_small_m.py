@@ -18,28 +18,28 @@ from riffle8.backends.cdna.product import (
     LANES,
     Instruction,
     Product,
+    bind_product,
     declines_product,
     product_arguments,
 )
 from riffle8.backends.cdna.steps import (
-    Span,
     accumulate,
+    clear_tile,
     finish_tile,
+    load,
     load_step_scales,
-    load_w,
-    load_x,
     pin_loads,
     pinned,
-    span,
     store_tile,
+    w_access,
+    x_access,
 )
-from riffle8.backends.gpu.aligned_rows import with_aligned_rows
+from riffle8.backends.cdna.tiles import Span, Tile, own_tile, span, weights_of
 from riffle8.backends.gpu.epilogue import stored_dtype
 from riffle8.backends.gpu.gluon_tiles import warp_tile_indices
-from riffle8.backends.gpu.program import INT32, Program, address
+from riffle8.backends.gpu.program import INT32, Program
 from riffle8.backends.gpu.split_k import SplitsK, sums_dtype
-from riffle8.backends.kernel import LinearLaunch, LinearOperands
-from riffle8.blocks import ceil_div
+from riffle8.backends.kernel import LinearLaunch
 from riffle8.problem import LinearProblem
 
 
@@ -69,9 +69,9 @@ def _fetch(
     pin_loads()
     wave, k, column = warp_tile_indices(gl.DotOperandLayout(1, SUMS, P.pack), P.step, P.tile_n)
     # Each weight is read once, so it should not push x out of the caches.
-    w = load_w(w_ptr, columns, column, wave * P.step + k, first_k, P, ".cg")
+    w = load(w_access(w_ptr, columns, column, wave * P.step + k, first_k, P), ".cg")
     wave, row, k = warp_tile_indices(gl.DotOperandLayout(0, SUMS, P.pack), P.tile_m, P.step)
-    x = load_x(x_ptr, rows, row, wave * P.step + k, first_k, P)
+    x = load(x_access(x_ptr, rows, row, wave * P.step + k, first_k, P))
     pin_loads()
     return x, w, scales
 
@@ -126,6 +126,7 @@ def _linear_small_m_kernel(
     out_ptr: gl.tensor,  # [m, n], or [splits, m, n] for bare sums
     out_scale_ptr: gl.tensor,  # one float32, or None
     amax_ptr: gl.tensor,  # or None
+    offsets_ptr: gl.tensor,  # [experts] int32, or None. With it, w has a leading axis of experts
     m: gl.tensor,
     n: gl.tensor,
     # Of the ring. Were it a constant, LLVM would unroll the loop and let the ring run empty.
@@ -140,28 +141,39 @@ def _linear_small_m_kernel(
     GATHERED: gl.constexpr = gl.BlockedLayout(
         [WAVES, 1, C.lane_columns], [1, 64 // ACROSS, ACROSS], [1, WAVES, 1], [2, 1, 0]
     )
-    tile, split = gl.program_id(0) // SPLITS, gl.program_id(0) % SPLITS
-    rows, columns = span(gl.to_tensor(0), m, P.tile_m), span(tile, n, P.tile_n)
-    by_wave = _sum_split((x_ptr, x_scale_ptr, w_ptr, w_scale_ptr), rows, columns, split, laps, C)
+    split = gl.program_id(0) % SPLITS
+    if offsets_ptr is None:
+        zero = gl.to_tensor(0)
+        tile = Tile(span(zero, m, P.tile_m), span(gl.program_id(0) // SPLITS, n, P.tile_n), zero)
+    else:
+        tile = own_tile(offsets_ptr, m, n, P)
+        if tile.expert == P.experts:
+            clear_tile(out_ptr, tile, n, P)
+            return
+    w_ptr, w_scale_ptr = weights_of(tile, w_ptr, w_scale_ptr, n, P)
+
+    pointers = (x_ptr, x_scale_ptr, w_ptr, w_scale_ptr)
+    by_wave = _sum_split(pointers, tile.rows, tile.columns, split, laps, C)
     sums = gl.sum(gl.convert_layout(by_wave, GATHERED), 0)
     if SPLITS > 1:
-        store_tile(sums, out_ptr + split.to(gl.int64) * m * n, rows, columns, n, P)
+        store_tile(sums, out_ptr + split.to(gl.int64) * m * n, tile, n)
     else:
         finish_tile(
-            sums,
-            x_scale_ptr,
-            x_zero_point_ptr,
-            w_scale_ptr,
-            w_sums_ptr,
-            bias_ptr,
-            out_ptr,
-            out_scale_ptr,
-            amax_ptr,
-            rows,
-            columns,
-            n,
-            P,
-        )
+            sums, x_scale_ptr, x_zero_point_ptr, w_scale_ptr, w_sums_ptr, bias_ptr, out_ptr,
+            out_scale_ptr, amax_ptr, tile, n, P,
+        )  # fmt: skip
+
+
+def small_m_program(problem: LinearProblem, config: SmallMConfig, experts: int = 0) -> Program:
+    instruction = Instruction.deepest(problem, batched=True)
+    constants = _Constants(
+        Product.of(problem, instruction, config.tile_m, config.tile_n, experts),
+        config,
+        lane_columns=min(config.tile_m * config.tile_n // (config.waves * LANES), 4),
+    )
+    out = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
+    arguments = (*product_arguments(problem, out, experts), INT32)
+    return Program(_linear_small_m_kernel, arguments, constants, config.waves)
 
 
 class SmallMLinear(SplitsK[SmallMConfig]):
@@ -180,24 +192,9 @@ class SmallMLinear(SplitsK[SmallMConfig]):
         return small_m_configs(problem)
 
     def program(self, problem: LinearProblem, config: SmallMConfig) -> Program:
-        instruction = Instruction.deepest(problem, batched=True)
-        constants = _Constants(
-            Product.of(problem, instruction, config.tile_m, config.tile_n),
-            config,
-            lane_columns=min(config.tile_m * config.tile_n // (config.waves * LANES), 4),
-        )
-        out = stored_dtype(problem) if config.splits == 1 else sums_dtype(problem)
-        arguments = (*product_arguments(problem, out), INT32)
-        return Program(_linear_small_m_kernel, arguments, constants, config.waves)
+        return small_m_program(problem, config)
 
     def bind(
         self, problem: LinearProblem, config: SmallMConfig, launch: Callable[..., None]
     ) -> LinearLaunch:
-        programs = config.programs(problem)
-        sizes = problem.m, problem.n, ceil_div(config.steps(problem), config.steps_ahead)
-
-        def run(operands: LinearOperands) -> None:
-            x = with_aligned_rows(operands.x, problem.k)
-            launch(programs, x.data_ptr(), *map(address, operands[1:]), *sizes)
-
-        return run
+        return bind_product(problem, launch, config.programs(problem), config.laps(problem))

@@ -3,11 +3,13 @@
 The figures describe the hardware. None comes from timing these kernels.
 """
 
+import math
 from dataclasses import dataclass, replace
 
-from riffle8.backends.cdna.product import LANES, PACK_BYTES
+from riffle8.backends.cdna.product import COMPUTE_UNITS, LANES, PACK_BYTES, step_of
 from riffle8.blocks import ceil_div, next_power_of_two
-from riffle8.problem import LinearProblem
+from riffle8.layouts import MFMA32
+from riffle8.problem import GroupedLinearProblem, LinearProblem
 
 MOST_SMALL_ROWS = 64
 
@@ -23,16 +25,6 @@ _LAUNCH_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
-class ComputeUnit:
-    units_per_chiplet: int
-    lds_bytes_per_cycle: int  # four from each bank
-    products_per_cycle: int  # of bytes, in one SIMD
-
-
-COMPUTE_UNITS = {"gfx942": ComputeUnit(38, 128, 512), "gfx950": ComputeUnit(32, 256, 1024)}
-
-
-@dataclass(frozen=True)
 class SmallMConfig:
     tile_m: int
     tile_n: int
@@ -45,10 +37,14 @@ class SmallMConfig:
 
     def steps(self, problem: LinearProblem) -> int:
         """Of each wave."""
-        return ceil_div(_row_bytes(problem), self.splits * self.waves * problem.longest_step)
+        return ceil_div(problem.padded_k, self.splits * self.waves * step_of(problem))
+
+    def laps(self, problem: LinearProblem) -> int:
+        return ceil_div(self.steps(problem), self.steps_ahead)
 
     def registers(self, problem: LinearProblem) -> int:
-        operands = (self.tile_m + self.tile_n) * problem.longest_step
+        x_step, w_step = _step_bytes(problem)
+        operands = self.tile_m * x_step + self.tile_n * w_step
         return _registers(problem, self.tile_m, self.tile_n, operands, self.steps_ahead)
 
 
@@ -62,14 +58,34 @@ class LargeMConfig:
         return ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
 
     def registers(self, problem: LinearProblem) -> int:
-        step, columns = problem.longest_step, self.tile_n // self.waves
-        x_fetched_and_read = (self.tile_m // self.waves + self.tile_m) * step // _REGISTER_BYTES
-        return _registers(problem, self.tile_m, columns, columns * step, 2) + x_fetched_and_read
+        (x_step, w_step), columns = _step_bytes(problem), self.tile_n // self.waves
+        x_fetched_and_read = (self.tile_m // self.waves + self.tile_m) * x_step // _REGISTER_BYTES
+        return _registers(problem, self.tile_m, columns, columns * w_step, 2) + x_fetched_and_read
+
+    def lds_traffic(self, problem: LinearProblem) -> int:
+        """The bytes that are written and read in a step."""
+        return (self.waves + 1) * self.tile_m * _step_bytes(problem)[0]
 
     def waves_per_simd(self, problem: LinearProblem) -> int:
         """How many there is room for."""
-        programs = problem.hardware.shared_memory // (2 * self.tile_m * problem.longest_step)
+        programs = problem.hardware.shared_memory // (2 * self.tile_m * _step_bytes(problem)[0])
         return min(_REGISTERS // self.registers(problem), programs * self.waves // _SIMDS)
+
+
+@dataclass(frozen=True)
+class QuadrantsConfig(LargeMConfig):
+    """Waves stand in two rows of four, and one program fills a compute unit."""
+
+    tile_m: int = 256
+    tile_n: int = 256
+    waves: int = 8
+
+    def lds_traffic(self, problem: LinearProblem) -> int:
+        x_step, w_step = _step_bytes(problem)
+        return (4 + 1) * self.tile_m * x_step + (2 + 1) * self.tile_n * w_step
+
+    def waves_per_simd(self, problem: LinearProblem) -> int:
+        return self.waves // _SIMDS
 
 
 def small_m_configs(problem: LinearProblem) -> list[SmallMConfig]:
@@ -81,11 +97,12 @@ def small_m_configs(problem: LinearProblem) -> list[SmallMConfig]:
         enough = min(ceil_div(units, whole.programs(problem)), whole.steps(problem), _MOST_SPLITS)
         configs += [_ahead(problem, replace(whole, splits=each)) for each in {1, enough}]
 
+    x_step, w_step = _step_bytes(problem)
+
     def cost(config: SmallMConfig) -> tuple[int, int]:
         programs = config.programs(problem)
-        row_bytes = config.steps(problem) * config.waves * problem.longest_step
-        rows = config.tile_n + config.tile_m // 4  # x comes from L2
-        fetched = ceil_div(programs, units) * rows * row_bytes
+        step = config.tile_n * w_step + config.tile_m // 4 * x_step  # x comes from L2
+        fetched = ceil_div(programs, units) * config.steps(problem) * config.waves * step
         return max(units - programs, 0), fetched + _LAUNCH_BYTES * (config.splits > 1)
 
     return sorted((each for each in configs if each.registers(problem) <= _REGISTERS), key=cost)
@@ -93,8 +110,9 @@ def small_m_configs(problem: LinearProblem) -> list[SmallMConfig]:
 
 def _ahead(problem: LinearProblem, config: SmallMConfig) -> SmallMConfig:
     """`config` with as many steps in flight as leave registers for a second wave on each SIMD."""
-    steps = config.steps(problem)
-    for ahead in range(min(steps, _MOST_STEPS_AHEAD), 0, -1):
+    steps, (x_step, w_step) = config.steps(problem), _step_bytes(problem)
+    # Beside 16-bit inputs, a step holds half as many bytes of an 8-bit weight.
+    for ahead in range(min(steps, _MOST_STEPS_AHEAD * x_step // w_step), 0, -1):
         config = replace(config, steps_ahead=ceil_div(steps, ceil_div(steps, ahead)))  # even laps
         if ahead <= 2 or config.registers(problem) <= _REGISTERS // 2:
             break
@@ -103,19 +121,21 @@ def _ahead(problem: LinearProblem, config: SmallMConfig) -> SmallMConfig:
 
 def large_m_configs(problem: LinearProblem) -> list[LargeMConfig]:
     """Best first, by the cycles that the busiest compute unit spends on one step along K."""
-    core, step = COMPUTE_UNITS[problem.hardware.arch], problem.longest_step
+    core, (x_step, w_step) = COMPUTE_UNITS[problem.hardware.arch], _step_bytes(problem)
     tilings = (64, 64, 4), (64, 128, 4), (128, 128, 4), (128, 256, 4), (128, 256, 8)
     configs = [
         LargeMConfig(tile_m, tile_n, min(waves, tile_n // problem.layout.tile_rows))
         for tile_m, tile_n, waves in tilings
     ]
+    if core.loads_packs_into_lds and _fits_in_quadrants(problem):
+        configs.append(QuadrantsConfig())
 
     def cycles(config: LargeMConfig) -> int:
         tile_m, tile_n, waves = config.tile_m, config.tile_n, config.waves
         turns = ceil_div(config.programs(problem), problem.hardware.processors)
-        multiplying = tile_m * tile_n * step // (core.products_per_cycle * min(waves, _SIMDS))
-        sharing = (waves + 1) * tile_m * step // core.lds_bytes_per_cycle
-        fetching = (tile_m + tile_n) * step // _L2_BYTES_PER_CYCLE
+        multiplying = tile_m * tile_n * x_step // (core.products_per_cycle * min(waves, _SIMDS))
+        sharing = config.lds_traffic(problem) // core.lds_bytes_per_cycle
+        fetching = (tile_m * x_step + tile_n * w_step) // _L2_BYTES_PER_CYCLE
         # It takes a second wave on a SIMD to multiply while the first one waits for LDS.
         overlaps = min(config.waves_per_simd(problem), turns * waves // _SIMDS) > 1
         computing = max(multiplying, sharing) if overlaps else multiplying + sharing
@@ -128,8 +148,28 @@ def large_m_configs(problem: LinearProblem) -> list[LargeMConfig]:
     return sorted(filter(fits, reversed(configs)), key=cycles)
 
 
-def _row_bytes(problem: LinearProblem) -> int:
-    return problem.padded_k * problem.w_dtype.itemsize
+def _fits_in_quadrants(problem: LinearProblem) -> bool:
+    """Their sums leave no registers to scale a step, to widen w, or for 16 columns' code sums."""
+    if problem.scales_vary_along_k or problem.x_dtype.itemsize != problem.w_dtype.itemsize:
+        return False
+    return not (problem.zero_point and problem.layout == MFMA32)
+
+
+def grouped_configs(problem: GroupedLinearProblem) -> list[SmallMConfig | LargeMConfig]:
+    """Best first, for a somewhat fuller expert than the average on its share of the GPU."""
+    product, busy = problem.linear, min(problem.experts, problem.linear.m)
+    share = replace(product.hardware, processors=ceil_div(product.hardware.processors, busy))
+    average = ceil_div(product.m, busy)
+    # Counts of rows are spread by about their square root.
+    one = replace(product, hardware=share, m=min(average + math.isqrt(average), product.m))
+    few = small_m_configs(one) if one.m <= MOST_SMALL_ROWS else []
+    return [*(each for each in few if each.splits == 1), *large_m_configs(one)]
+
+
+def _step_bytes(problem: LinearProblem) -> tuple[int, int]:
+    """In a row of x, and in one of w."""
+    step = step_of(problem)
+    return step * problem.x_dtype.itemsize, step * problem.w_dtype.itemsize
 
 
 def _registers(
@@ -138,6 +178,8 @@ def _registers(
     """An estimate for a wave that sums `rows` by `columns`, and fetches `operand_bytes` a step."""
     sums, step = rows * columns // LANES, operand_bytes // _REGISTER_BYTES
     offsets = 2 * operand_bytes // (LANES * PACK_BYTES)  # as computed, and once they are masked
+    if problem.x_dtype.itemsize > problem.w_dtype.itemsize:
+        sums += columns * _step_bytes(problem)[0] // _REGISTER_BYTES  # w, once it is widened
     if problem.scales_vary_along_k:
         size = problem.layout.tile_rows
         scales = rows // size + columns * size // LANES

@@ -1,21 +1,44 @@
-"""Which products the matrix cores take, and the facts about one that both kernels compile in."""
+"""Which products the matrix cores take, and the facts about one that every kernel compiles in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from riffle8.backends.gpu.aligned_rows import aligned_stride
+from riffle8.backends.gpu.aligned_rows import aligned_stride, with_aligned_rows
 from riffle8.backends.gpu.codes import is_native
 from riffle8.backends.gpu.epilogue import Epilogue, operand_arguments
-from riffle8.backends.gpu.program import INT32, Argument, pointer, size_like
+from riffle8.backends.gpu.program import INT32, Argument, addresses, pointer, size_like
 from riffle8.backends.gpu.scale_grid import ScaleGrid
-from riffle8.formats import FORMATS, dtype_name
+from riffle8.backends.kernel import LinearOperands
+from riffle8.blocks import ceil_div, next_power_of_two
+from riffle8.formats import FORMATS, HALF_DTYPES, dtype_name
 from riffle8.layouts import MFMA16, MFMA32
 from riffle8.problem import LinearProblem
 
 LANES = 64
 PACK_BYTES = 16  # what a lane fetches in one load, and the width of a tile in both layouts
 LARGEST_TILE = 256  # rows or columns
+
+
+@dataclass(frozen=True)
+class ComputeUnit:
+    units_per_chiplet: int
+    lds_bytes_per_cycle: int  # four from each bank
+    products_per_cycle: int  # of bytes, in one SIMD
+    loads_packs_into_lds: bool  # without passing through registers
+
+
+COMPUTE_UNITS = {
+    "gfx942": ComputeUnit(38, 128, 512, loads_packs_into_lds=False),
+    "gfx950": ComputeUnit(32, 256, 1024, loads_packs_into_lds=True),
+}
+
+
+def step_of(problem: LinearProblem) -> int:
+    """The elements of K that a wave multiplies at a time: up to a cache line of each row of x."""
+    return min(problem.longest_step, 128 // problem.x_dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -32,7 +55,7 @@ class Instruction:
     @staticmethod
     def deepest(problem: LinearProblem, *, batched: bool = False) -> "Instruction":
         """`batched` says that waves split K, which Triton cannot do with the named formats."""
-        size, itemsize = problem.layout.tile_rows, problem.w_dtype.itemsize
+        size, itemsize = problem.layout.tile_rows, problem.x_dtype.itemsize
         lanes_along_k = LANES // size
         if problem.hardware.arch == "gfx942":
             return Instruction(3, size, 8 * lanes_along_k // itemsize)
@@ -52,8 +75,12 @@ class Product:
     instruction: Instruction
     tile_m: int
     tile_n: int
-    step: int  # the elements of K that a wave multiplies at a time
-    pack: int  # the elements in PACK_BYTES
+    step: int
+    pack: int  # w's elements in PACK_BYTES. A lane multiplies as many of x's with them
+    x_pack: int
+    bank_rows: int  # how many rows of a step of x it takes to cover every bank of LDS
+    chiplets: int
+    experts: int  # 0 for a dense product
     x_stride: int
     padded_k: int
     x_scales: ScaleGrid
@@ -65,21 +92,32 @@ class Product:
     epilogue: Epilogue
 
     @staticmethod
-    def of(problem: LinearProblem, instruction: Instruction, tile_m: int, tile_n: int) -> "Product":
-        itemsize = problem.w_dtype.itemsize
+    def of(
+        problem: LinearProblem, instruction: Instruction, tile_m: int, tile_n: int, experts: int
+    ) -> "Product":
+        core, step = COMPUTE_UNITS[problem.hardware.arch], step_of(problem)
         return Product(
             instruction,
             tile_m,
             tile_n,
-            problem.longest_step // itemsize,
-            PACK_BYTES // itemsize,
+            step,
+            PACK_BYTES // problem.w_dtype.itemsize,
+            PACK_BYTES // problem.x_dtype.itemsize,
+            core.lds_bytes_per_cycle // (step * problem.x_dtype.itemsize),
+            ceil_div(problem.hardware.processors, core.units_per_chiplet),
+            experts,
             aligned_stride(problem.k, problem.x_dtype.itemsize),
             problem.padded_k,
             *ScaleGrid.of(problem),
             problem.is_integer,
-            problem.x_dtype == problem.w_dtype,
+            problem.weight_only or problem.x_dtype == problem.w_dtype,
             Epilogue.of(problem),
         )
+
+    @property
+    def groups(self) -> int:
+        """Room for the experts and for the rows that none takes, in whole registers."""
+        return max(next_power_of_two(self.experts + 1), LANES)
 
     @property
     def scales_each_step(self) -> bool:
@@ -101,8 +139,8 @@ def declines_product(problem: LinearProblem) -> str | None:
     if problem.w_block is None:
         if problem.x_dtype != problem.w_dtype:
             return f"takes an x of the weight's own dtype, {dtype_name(problem.w_dtype)}"
-    elif problem.weight_only:
-        return "takes two 8-bit operands, or two 16-bit ones"
+    elif problem.weight_only and problem.x_dtype not in HALF_DTYPES:
+        return f"takes an x of 8 or 16 bits, not {dtype_name(problem.x_dtype)}"
     for dtype in (problem.x_dtype, problem.w_dtype):
         # Triton would convert the other dialect in software, and multiply in 16 bits.
         if not is_native(dtype, hardware):
@@ -114,13 +152,29 @@ def declines_product(problem: LinearProblem) -> str | None:
     if problem.may_overflow_int32 and not problem.scales_vary_along_k:
         return "sums of this length can overflow int32"
     # Each program starts from its own tile's 64-bit address, so only a tile has to stay in reach.
-    longest_row = max(problem.padded_k * problem.w_dtype.itemsize, problem.n * 4)
+    longest_row = max(problem.padded_k * problem.x_dtype.itemsize, problem.n * 4)
     if LARGEST_TILE * longest_row >= 2**31 - PACK_BYTES or problem.m >= 2**31 - LARGEST_TILE:
         return "a tile's rows must lie within the 2 GiB that a buffer offset reaches"
     return None
 
 
-def product_arguments(problem: LinearProblem, out: torch.dtype) -> tuple[Argument | None, ...]:
-    """The types of a `LinearOperands`, then of M and N."""
+def product_arguments(
+    problem: LinearProblem, out: torch.dtype, experts: int
+) -> tuple[Argument | None, ...]:
+    """The types of a `LinearOperands`, then of the experts' offsets, M and N."""
     matrices = (pointer(each, aligned=True) for each in (problem.x_dtype, problem.w_dtype, out))
-    return *operand_arguments(problem, *matrices), INT32, size_like(problem.n)
+    offsets = pointer(torch.int32 if experts else None)
+    return *operand_arguments(problem, *matrices), offsets, INT32, size_like(problem.n)
+
+
+def bind_product(
+    problem: LinearProblem, launch: Callable[..., None], programs: int, *more: int
+) -> Callable[..., None]:
+    """For a kernel that takes those arguments, and then `more`."""
+    sizes = problem.m, problem.n, *more
+
+    def run(operands: LinearOperands, offsets: Tensor | None = None) -> None:
+        x = with_aligned_rows(operands.x, problem.k)
+        launch(programs, *addresses((x, *operands[1:], offsets)), *sizes)
+
+    return run
