@@ -1,6 +1,9 @@
 """What compiles for each architecture of docs/hardware.md, and into which instructions."""
 
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +13,9 @@ import torch
 import riffle8 as r8
 from riffle8.backends import BACKENDS
 from riffle8.formats import FORMATS
-from riffle8.hardware import ARCHITECTURES
+from riffle8.hardware import ARCHITECTURES, RUN_WITH_TRITON
 from riffle8.layouts import LAYOUTS
-from riffle8.problem import LinearProblem, QuantizeProblem, ScaleProblem
+from riffle8.problem import GroupedLinearProblem, LinearProblem, QuantizeProblem, ScaleProblem
 from riffle8.tools.compile import (
     ADD_SPLITS,
     SHAPES,
@@ -30,7 +33,7 @@ BF16, INT8 = torch.bfloat16, torch.int8
 GPUS = [name for name, each in ARCHITECTURES.items() if each.is_gpu]
 # In mnemonics of any vendor. tcgen05 names only the family of its formats.
 FP8_NAMES, INT8_NAMES = r"fp8|bf8|f8f6f4|e4m3|e5m2", r"i8$|_iu8|\.s8"
-matrix = pytest.mark.matrix
+matrix, releases, sweep = pytest.mark.matrix, pytest.mark.releases, pytest.mark.sweep
 
 
 def product(hardware, m, dtype, shape=(4096, 4096), block="row", layout=None):
@@ -84,6 +87,17 @@ def test_the_plain_triton_kernels_compile_and_fit(arch):
     every_kernel = {ADD_SPLITS, *(each.name for each in BACKENDS["gpu"].kernels)}
     assert {each.kernel for each in builds} == every_kernel
     for build in builds:
+        check_plain_kernel(build, hardware)
+
+
+@matrix
+@releases
+@pytest.mark.parametrize("arch", ["sm_86", "sm_100", "sm_120", "gfx1200"])
+def test_each_kind_of_matrix_unit_gets_its_own_instructions(arch):
+    hardware = r8.capabilities(arch)
+    widened = replace(product(hardware, 1, E4M3, (4096, 1024)), x_dtype=BF16, x_block=None)
+    problems = product(hardware, 4096, E4M3), product(hardware, 4096, INT8), widened
+    for build in default_builds(problems, "gpu"):
         check_plain_kernel(build, hardware)
 
 
@@ -144,10 +158,81 @@ def test_default_cdna_kernels_are_native_spill_nothing_and_fit(
         assert re.search(expected, mnemonic), config
         assert resources.spilled_bytes == 0, config
         assert resources.shared_bytes <= r8.capabilities(arch).shared_memory, config
-        # LDS has room for x's two buffers or for the waves' sums, and so for no weights.
+        # LDS holds x's two buffers or the waves' sums. Only the largest tiles put weights there.
         is_large = build.kernel.endswith("large_m")
         held = 2 * 128 if is_large else config.waves * config.tile_n * 4
-        assert resources.shared_bytes <= config.tile_m * held, config
+        rows = config.tile_m + config.tile_n * (config.tile_m == 256)
+        assert resources.shared_bytes <= rows * held, config
+
+
+@sweep
+@pytest.mark.parametrize("arch", CDNA)
+@pytest.mark.parametrize("layout", ["mfma16", "mfma32"])
+@pytest.mark.parametrize("block", ["row", (128, 128)], ids=str)
+@pytest.mark.parametrize("kind", ["weight-only", "experts", "weight-only experts"])
+def test_no_default_for_experts_or_16_bit_inputs_spills(arch, layout, block, kind):
+    hardware = r8.capabilities(arch)
+    problems = [
+        product(hardware, 2**power, hardware.fp8, block=block, layout=layout) for power in range(15)
+    ]
+    if "weight-only" in kind:
+        problems = [replace(each, x_dtype=BF16, x_block=None) for each in problems]
+    if "experts" in kind:
+        problems = [GroupedLinearProblem(each, 8) for each in problems]
+    for build in default_builds(problems):
+        resources = build.compile()
+        assert build.kernel.startswith("cdna.") or build.kernel == ADD_SPLITS
+        assert resources.spilled_bytes == 0, build.config
+        assert resources.shared_bytes <= hardware.shared_memory, build.config
+
+
+@sweep
+@pytest.mark.parametrize("layout", ["mfma16", "mfma32"])
+@pytest.mark.parametrize(
+    ("dtype", "changes"),
+    [
+        (E4M3, {"out_dtype": torch.float32, "bias_dtype": torch.float32}),
+        (E4M3, {"out_dtype": E4M3, "returns_amax": True}),
+        (E4M3, {"x_dtype": E5M2}),
+        (INT8, {"zero_point": True}),
+        (BF16, {}),
+    ],
+    ids=str,
+)
+def test_no_epilogue_spills_from_gfx950s_default_tiles(layout, dtype, changes):
+    problem = product(r8.capabilities("gfx950"), 8192, dtype, (8191, 4100), layout=layout)
+    (build,) = default_builds([replace(problem, **{"bias_dtype": BF16} | changes)])
+    assert build.compile().spilled_bytes == 0, build.config
+
+
+@releases
+def test_gfx950s_largest_tiles_fetch_a_third_less_than_the_next():
+    hardware, kernel = r8.capabilities("gfx950"), BACKENDS["cdna"].kernels[1]
+    problem = product(hardware, 4096, E4M3)
+    best, second = (
+        resources_of(kernel.program(problem, config).compile(hardware))
+        for config in kernel.configs(problem)[:2]
+    )
+    assert best.spilled_bytes == 0
+    assert best.main_loop.bytes_per_operation == (256 + 256) / (2 * 256 * 256)
+    assert second.main_loop.bytes_per_operation == (128 + 256) / (2 * 128 * 256)
+
+
+@releases
+def test_fp8_is_widened_alike_whichever_gpu_a_process_compiled_for_first(tmp_path):
+    """Under Triton 3.6, gfx1200 would get gfx950's instruction, on which LLVM ends the process."""
+    program = (
+        "import torch, riffle8 as r8; from riffle8.formats import FORMATS;"
+        "from riffle8.problem import DequantizeProblem as P;"
+        "from riffle8.tools.compile import default_builds;"
+        "gpus = map(r8.capabilities, ('gfx950', 'gfx1200', 'gfx942'));"
+        "problems = [P(each, (1, 8), FORMATS[each.fp8], (1, 8), torch.half) for each in gpus];"
+        "builds = [default_builds([each])[0].program.compile(each.hardware) for each in problems];"
+        "print(builds[-1].asm['amdgcn'])"
+    )
+    changes = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
+    code = subprocess.check_output([sys.executable, "-c", program], env=os.environ | changes)
+    assert b"v_cvt_pk_f32_fp8" in code
 
 
 @pytest.mark.parametrize("arch", CDNA)
@@ -170,3 +255,5 @@ def test_the_docs_list_every_architecture():
         name: "Run" if each.has_been_run else "Emulated" if name in CDNA else "Compiled"
         for name, each in ARCHITECTURES.items()
     }
+    for arch, tritons in RUN_WITH_TRITON.items():
+        assert f"`{arch}` with Triton {' and '.join(tritons)}" in page

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 
 from riffle8.tools.compile import Build
+from riffle8.tools.main_loop import main_loop_of
 
 pytest.importorskip("triton")
 
@@ -21,6 +22,52 @@ def test_it_reports_instructions_registers_spills_and_lds(riffle8):
     assert f"{count} x {mnemonic}" in out
     assert f"{large['registers']} registers, 0 bytes spilled, 16384 bytes of LDS" in out
     assert out.endswith("2 kernels for gfx942: 0 failed, 0 spill\n")
+
+
+@pytest.mark.releases
+def test_it_reports_a_turn_of_the_main_loop(riffle8):
+    arguments = ("--arch", "gfx950", "--m", "4096", "--shape", "4096x4096", "--dtype", "bf16")
+    (kernel,) = json.loads(riffle8("compile", *arguments, "--json")[1])["kernels"]
+    loop, out = kernel["main_loop"], riffle8("compile", *arguments)[1]
+    # Two steps of 64 elements, on a tile of 256 x 256, by eight waves.
+    fetched, operations = 2 * 64 * (256 + 256) * 2, 2 * 64 * 256 * 256 * 2
+    assert (loop["fetched_bytes"], loop["operations"]) == (fetched, operations)
+    assert "in each wave: 128 matrix, 48 LDS, 16 memory, " in out
+    assert f"fetch {fetched} bytes for {operations} operations, 0.00781 for each" in out
+
+
+def test_the_main_loop_is_the_one_that_multiplies_with_all_of_its_blocks():
+    code = """
+.LBB0_1:                                ; =>This Inner Loop Header: Depth=1
+    global_load_b128 v[0:3], v[4:5], off
+    global_load_b128 v[0:3], v[4:5], off
+    s_cbranch_scc1 .LBB0_1
+.LBB0_2:                                ;   in Loop: Header=BB0_3 Depth=1
+    global_load_d16_hi_u8 v0, v[4:5], off
+    ds_load_b64 v[0:1], v2
+.LBB0_3:                                ; =>This Inner Loop Header: Depth=1
+    buffer_load_ushort v0, v1, s[0:3], 0 offen
+    s_waitcnt vmcnt(0)
+; %bb.4:                                ;   in Loop: Header=BB0_3 Depth=1
+    global_load_lds_dwordx3 v[4:5], off
+    v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], v[0:7]
+    s_cbranch_scc1 .LBB0_2
+; %bb.5:
+    v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], v[0:7]
+"""
+    loop = main_loop_of(code, waves=4, lanes=32)
+    counts = {"matrix": 1, "lds": 1, "memory": 3, "vector": 0, "wait": 1, "scalar": 1}
+    assert (loop.instructions, loop.fetched_bytes) == (counts, 4 * 32 * (1 + 2 + 12))
+    assert loop.operations == 4 * 2 * 16**3
+    assert main_loop_of(code.rpartition(".LBB0_2")[2], 4, 32) is None
+
+
+def test_it_builds_weight_only_products_over_experts(riffle8):
+    arguments = ("--arch", "gfx942", "--m", "8", "--shape", "256x256", "--dtype", "int8")
+    out = riffle8("compile", *arguments, "--weight-only", "--experts", "4", "--json")[1]
+    (kernel,) = json.loads(out)["kernels"]
+    assert kernel["kernel"] == "cdna.grouped_linear"
+    assert list(kernel["matrix_instructions"]) == ["v_mfma_f32_16x16x16_bf16"]
 
 
 @pytest.mark.matrix

@@ -35,9 +35,16 @@ def compile_command(
     backend: Annotated[
         str | None, typer.Option(help="Pass over the backends that are faster than this one.")
     ] = None,
+    weight_only: Annotated[
+        bool, typer.Option("--weight-only", help="Only the products, with x in bfloat16.")
+    ] = False,
+    experts: Annotated[
+        int | None,
+        typer.Option(min=1, help="Only the products, over this many experts, which share M rows."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Build a GPU's default kernels without it; report instructions, registers and spills."""
+    """Build a GPU's default kernels without it; report registers, spills and main loops."""
     hardware = capabilities(arch)
     builds = model_builds(
         hardware,
@@ -47,6 +54,8 @@ def compile_command(
         parse_block("--block", block),
         layout_named(hardware.layout if layout == "auto" else layout),
         backend,
+        weight_only=weight_only,
+        experts=experts,
     )
     if not builds:
         raise ValueError(f"no GPU kernel takes these products on {hardware.arch}")
@@ -87,6 +96,17 @@ def _shared_name(hardware: Capabilities) -> str:
     return "LDS" if hardware.vendor == "amd" else "shared memory"
 
 
+def _print_loop(loop: dict[str, Any]) -> None:
+    counts = (
+        f"{count} {kind.replace('lds', 'LDS')}" for kind, count in loop["instructions"].items()
+    )
+    print(f"    a turn of the main loop, in each wave: {', '.join(counts)}")
+    work = ""
+    if loop["operations"]:
+        work = f" for {loop['operations']} operations, {loop['bytes_per_operation']:.3g} for each"
+    print(f"    all waves fetch {loop['fetched_bytes']} bytes{work}")
+
+
 def _print(reports: list[dict[str, Any]], hardware: Capabilities) -> None:
     for kernel, builds in itertools.groupby(reports, lambda each: each["kernel"]):
         print(kernel)
@@ -103,6 +123,8 @@ def _print(reports: list[dict[str, Any]], hardware: Capabilities) -> None:
                 )
                 for mnemonic, count in each["matrix_instructions"].items():
                     print(f"    {count} x {mnemonic}")
+                if each["main_loop"]:
+                    _print_loop(each["main_loop"])
             if each["error"]:
                 print(f"    {each['error']}")
     failed = sum(bool(each["error"]) for each in reports)

@@ -133,8 +133,14 @@ def model_builds(
     block: str | Block,
     layout: Layout,
     first: str | None,
+    *,
+    weight_only: bool = False,
+    experts: int | None = None,
 ) -> list[Build]:
-    """Every layer's kernels, and the surrounding ones for the first shape and the first M."""
+    """Every layer's kernels, and the surrounding ones for the first shape and the first M.
+
+    With `weight_only` or `experts`, only the products, of that kind.
+    """
     if not hardware.is_gpu:
         raise ValueError(f"{hardware.arch} is no GPU; its native core is built with the package")
     # The compiler ends the process on a name that it does not know.
@@ -154,8 +160,13 @@ def model_builds(
             for m in row_counts
             for problem in layer_problems(hardware, shape, m, dtype, block, layout)
         ]
-        problems += layers
-        if dtype in FORMATS:
-            product = next(each for each in layers if isinstance(each, LinearProblem))
-            problems += surrounding_problems(product)
+        products = [each for each in layers if isinstance(each, LinearProblem)]
+        if weight_only and dtype in FORMATS:
+            products = [replace(each, x_dtype=torch.bfloat16, x_block=None) for each in products]
+        if experts is not None:
+            problems += [GroupedLinearProblem(each, experts) for each in products]
+        elif weight_only or dtype not in FORMATS:
+            problems += products
+        else:
+            problems += [*layers, *surrounding_problems(products[0])]
     return default_builds(problems, first)

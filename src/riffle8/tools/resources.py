@@ -1,4 +1,4 @@
-"""What a compiled GPU kernel is made of: its matrix instructions, registers and shared memory."""
+"""What a compiled GPU kernel is made of: its instructions, registers and shared memory."""
 
 import re
 import subprocess
@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from riffle8.tools.main_loop import MainLoop, main_loop_of
 
 _AMD_MATRIX = re.compile(r"^\s+(v_(?:mfma|wmma)_\w+)", re.MULTILINE)
 _PTX_MATRIX = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]+")
@@ -19,6 +21,7 @@ class Resources:
     spilled_bytes: int  # from those registers to memory, for each lane
     spilled_scalar_registers: int  # AMD's, which go to lanes of a vector register and not to memory
     shared_bytes: int  # LDS, on AMD
+    main_loop: MainLoop | None = None  # on AMD
 
 
 def resources_of(binary: Any) -> Resources:
@@ -32,6 +35,7 @@ def resources_of(binary: Any) -> Resources:
             4 * _number(r"\.vgpr_spill_count: +", code),
             _number(r"\.sgpr_spill_count: +", code),
             shared,
+            main_loop_of(code, binary.metadata.num_warps, binary.metadata.warp_size),
         )
     usage, instructions = _usage(binary.asm["cubin"]), _PTX_MATRIX.findall(binary.asm["ptx"])
     return Resources(
