@@ -4,12 +4,16 @@ BIN := $(VENV)/bin
 CORE := setup.py src/riffle8/backends/cpu/build.py $(wildcard src/riffle8/backends/cpu/csrc/*)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 
-# The oldest Triton that riffle8 supports, and the tests that compile kernels without a GPU.
-OLD_TRITON := 3.6.0
-OLD_TRITON_DIR := $(abspath $(VENV))/triton-$(OLD_TRITON)
+# The releases of Triton that riffle8 supports, beside the one in requirements-dev.txt.
+TRITON_DIR := $(abspath $(VENV))/triton
+OLD_TRITON_DIR := $(TRITON_DIR)-3.6.0
+NEW_TRITON_DIR := $(TRITON_DIR)-3.9.0
+SWEPT_TRITON_DIRS := $(OLD_TRITON_DIR) $(TRITON_DIR)-3.8.0 $(NEW_TRITON_DIR)
+# The tests that compile kernels without a GPU.
 COMPILING_TESTS := tests/cli/test_cli_compile.py tests/ops/test_safety_net.py \
-	tests/support/test_amd_emulator.py \
-	$(patsubst %,tests/backends/test_%.py,compiling architectures cdna_linear cdna_models cdna_decoding)
+	tests/compat/test_triton_launch.py tests/support/test_amd_emulator.py \
+	tests/backends/test_compiling.py tests/backends/test_architectures.py \
+	$(wildcard tests/backends/test_cdna_*.py)
 
 # The oldest transformers, with the hub client that it needs. `make test` runs the newest.
 OLD_TRANSFORMERS := 5.17.0
@@ -18,7 +22,7 @@ MODEL_TESTS := tests/models tests/runtime tests/compat tests/nn tests/convert te
 	tests/checkpoints/test_load.py tests/checkpoints/test_hub.py tests/cli/test_chat.py \
 	tests/cli/test_serve.py
 
-.PHONY: demo test test-matrix test-isas check-gpu check-older-gpus check-gpu-memory lint
+.PHONY: demo test test-matrix test-sweep test-isas check-gpu check-older-gpus check-gpu-memory lint
 
 demo: $(VENV)/.installed
 	$(BIN)/riffle8 generate HuggingFaceTB/SmolLM2-135M-Instruct --compare
@@ -26,13 +30,22 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST)
 
-test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(OLD_TRANSFORMERS_DIR)/.installed
+test-matrix: $(VENV)/.installed $(OLD_TRITON_DIR)/.installed $(NEW_TRITON_DIR)/.installed \
+		$(OLD_TRANSFORMERS_DIR)/.installed
 	$(PYTEST) --matrix -m matrix
 	$(PYTEST) --emulate-arm tests/ops tests/test_rotation.py tests/backends/test_cpu_core.py \
 		--ignore tests/ops/test_attend.py
-	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix $(COMPILING_TESTS) \
-		-k 'not (awkward_sizes or every_configuration or past_2_gib)'
+	for triton in $(OLD_TRITON_DIR) $(NEW_TRITON_DIR); do \
+		PYTHONPATH=$$triton $(PYTEST) --matrix $(COMPILING_TESTS) \
+			-k 'releases or compiles_for_sm_90 or disk_cache' || exit; \
+	done
 	PYTHONPATH=$(OLD_TRANSFORMERS_DIR) $(PYTEST) -p no:huggingface_hub $(MODEL_TESTS)
+
+# Every GPU kernel's every variant, under each release of Triton. It takes hours.
+test-sweep: $(VENV)/.installed $(SWEPT_TRITON_DIRS:=/.installed)
+	for triton in "" $(SWEPT_TRITON_DIRS); do \
+		PYTHONPATH=$$triton $(PYTEST) --matrix --sweep $(COMPILING_TESTS) || exit; \
+	done
 
 # The x86 instruction sets that this processor lacks, and all of Arm's tests. It takes long.
 test-isas: $(VENV)/.installed
@@ -71,8 +84,8 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt $(CORE)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
 
-$(OLD_TRITON_DIR)/.installed: | $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton==$(OLD_TRITON)
+$(TRITON_DIR)-%/.installed: | $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton==$*
 	touch $@
 
 $(OLD_TRANSFORMERS_DIR)/.installed: | $(VENV)/.installed
