@@ -187,7 +187,6 @@ def test_no_default_for_experts_or_16_bit_inputs_spills(arch, layout, block, kin
 
 
 @sweep
-@pytest.mark.parametrize("layout", ["mfma16", "mfma32"])
 @pytest.mark.parametrize(
     ("dtype", "changes"),
     [
@@ -199,10 +198,10 @@ def test_no_default_for_experts_or_16_bit_inputs_spills(arch, layout, block, kin
     ],
     ids=str,
 )
-def test_no_epilogue_spills_from_gfx950s_default_tiles(layout, dtype, changes):
-    problem = product(r8.capabilities("gfx950"), 8192, dtype, (8191, 4100), layout=layout)
+def test_no_epilogue_spills_from_gfx950s_largest_tiles(dtype, changes):
+    problem = product(r8.capabilities("gfx950"), 8192, dtype, (8191, 4100))
     (build,) = default_builds([replace(problem, **{"bias_dtype": BF16} | changes)])
-    assert build.compile().spilled_bytes == 0, build.config
+    assert (build.config.tile_m, build.compile().spilled_bytes) == (256, 0)
 
 
 @releases

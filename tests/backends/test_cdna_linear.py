@@ -314,19 +314,19 @@ def in_quadrants(amd, x, w, bias=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype", "layout"),
+    ("m", "n", "k", "dtype"),
     [
-        pytest.param(420, 403, 333, "fp8", "mfma16", marks=releases),
-        pytest.param(257, 512, 1160, "int8", "mfma32", marks=matrix),
-        pytest.param(256, 250, 1, "int8", "mfma16", marks=sweep),
-        pytest.param(700, 270, 512, "fp8", "mfma32", marks=sweep),
+        pytest.param(420, 403, 333, "fp8", marks=releases),
+        pytest.param(257, 512, 1160, "int8", marks=matrix),
+        pytest.param(256, 250, 1, "int8", marks=sweep),
+        pytest.param(700, 270, 512, "fp8", marks=sweep),
     ],
 )
-def test_quadrants_on_ragged_shapes(crowded, m, n, k, dtype, layout):
-    (x, w), bias = operands(m, n, k, dtype, layout=layout), torch.randn(n)
+def test_quadrants_on_ragged_shapes(crowded, m, n, k, dtype):
+    (x, w), bias = operands(m, n, k, dtype), torch.randn(n)
     assert_product(in_quadrants(crowded, x, w, bias, out_dtype=F32), x, w, bias)
     trace = last_product(crowded)
-    assert matrix_instructions(crowded) == {f"v_mfma_{INSTRUCTIONS['gfx950', dtype, layout][1]}"}
+    assert matrix_instructions(crowded) == {f"v_mfma_{INSTRUCTIONS['gfx950', dtype, 'mfma16'][1]}"}
     assert not any(opcode.startswith("ds_write") for opcode in trace.opcodes)
     assert min(trace.loads_in_flight) >= 10  # five halves, of two loads each
 

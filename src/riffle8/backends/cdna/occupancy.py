@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from riffle8.backends.cdna.product import COMPUTE_UNITS, LANES, PACK_BYTES, step_of
 from riffle8.blocks import ceil_div, next_power_of_two
-from riffle8.layouts import MFMA32
+from riffle8.layouts import MFMA16
 from riffle8.problem import GroupedLinearProblem, LinearProblem
 
 MOST_SMALL_ROWS = 64
@@ -149,10 +149,9 @@ def large_m_configs(problem: LinearProblem) -> list[LargeMConfig]:
 
 
 def _fits_in_quadrants(problem: LinearProblem) -> bool:
-    """Their sums leave no registers to scale a step, to widen w, or for 16 columns' code sums."""
-    if problem.scales_vary_along_k or problem.x_dtype.itemsize != problem.w_dtype.itemsize:
-        return False
-    return not (problem.zero_point and problem.layout == MFMA32)
+    """Their sums leave no registers to scale a step, to widen w, or for `mfma32`'s epilogue."""
+    widens = problem.x_dtype.itemsize > problem.w_dtype.itemsize
+    return problem.layout == MFMA16 and not (widens or problem.scales_vary_along_k)
 
 
 def grouped_configs(problem: GroupedLinearProblem) -> list[SmallMConfig | LargeMConfig]:
