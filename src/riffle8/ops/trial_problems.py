@@ -11,7 +11,7 @@ from typing import Any
 from riffle8 import problem as problems
 from riffle8.blocks import ceil_div, rows_per_scale
 
-_MOST_ELEMENTS = 1 << 22  # of an operand, so that the reference takes a fraction of a second
+_MOST_ELEMENTS = 1 << 21  # of an operand, so that the reference takes a fraction of a second
 _LONGEST_ROW = 1 << 18
 _MOST_COLUMNS = 272  # of a product
 _MOST_EXPERTS = 9
