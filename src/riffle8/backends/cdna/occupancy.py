@@ -92,7 +92,9 @@ def small_m_configs(problem: LinearProblem) -> list[SmallMConfig]:
     """Best first: those that occupy every compute unit, then by what the busiest one fetches."""
     size, units = problem.layout.tile_rows, problem.hardware.processors
     tile_m, configs = max(next_power_of_two(problem.m), size), []
-    for tile_n in (each for each in (16, 32, 64) if each >= size):
+    # With the most rows, a step that is both widened and scaled spills from the widest tile.
+    is_crowded = tile_m == MOST_SMALL_ROWS and problem.weight_only and problem.scales_vary_along_k
+    for tile_n in (each for each in (16, 32, 64) if size <= each <= (32 if is_crowded else 64)):
         whole = SmallMConfig(tile_m, tile_n, 1, 1)
         enough = min(ceil_div(units, whole.programs(problem)), whole.steps(problem), _MOST_SPLITS)
         configs += [_ahead(problem, replace(whole, splits=each)) for each in {1, enough}]

@@ -96,7 +96,7 @@ class Program:
     stages: int = 1
     dependent_launch: bool = False
     max_registers: int | None = None
-    # On CDNA, Triton 3.8 and later set half of the registers aside for matrix instructions.
+    # On CDNA, Triton 3.9 sets half of the registers aside for matrix instructions, unless told.
     splits_registers: bool = True
 
     def __post_init__(self) -> None:
@@ -124,7 +124,7 @@ class Program:
         if hardware.vendor == "nvidia":
             target = GPUTarget("cuda", int(hardware.arch.removeprefix("sm_")), hardware.lanes)
             options |= {"launch_pdl": self.dependent_launch, "maxnreg": self.max_registers}
-            options |= {"enable_reflect_ftz": True}
+            options |= {"enable_reflect_ftz": True}  # libdevice's functions flush subnormals
         else:
             target = GPUTarget("hip", hardware.arch, hardware.lanes)
             options |= {"allow_flush_denorm": False}  # `widen` passes through subnormals
