@@ -1,7 +1,8 @@
 """riffle8 against vLLM's own FP8, inside vLLM, for Llama-3-8B's shape. Needs a GPU.
 
 Each contender is an engine in a process of its own, with the same random weights, under vLLM's
-torch.compile and CUDA graphs. All start together, and are then timed in turns.
+torch.compile and CUDA graphs. All start together, and are then timed in turns. With `--check`, two
+layers' log-probabilities are compared with those of riffle8's own model instead.
 """
 
 import argparse
@@ -40,6 +41,7 @@ LLAMA_3_8B = {
 }
 DECODING = [(1, 128), (32, 128), (128, 600)]  # sequences, and their mean length while timed
 FEW, MANY, PREFILL_TOKENS = 16, 144, 4096
+WITHIN_NOISE = 1.7  # independent roundings differ by the root of 2 times the noise of one
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -129,6 +131,42 @@ def cases() -> dict[str, Callable[[Any], float]]:
     return steps | {f"prefill of {PREFILL_TOKENS}": prefill}
 
 
+def distance_from_own_model(engine: Any, scheme: str) -> tuple[float, float]:
+    """Of the engine's likeliest tokens at each step; and of bf16, which is quantization's noise."""
+    import torch
+    from transformers import AutoModelForCausalLM
+    from vllm import SamplingParams
+
+    import riffle8 as r8
+
+    config, chance = engine.model_config.hf_config, random.Random(0)
+    options = SamplingParams(
+        temperature=0, max_tokens=16, ignore_eos=True, logprobs=20, detokenize=False
+    )
+    answers = []
+    for batch, _ in DECODING:
+        prompts = [chance.choices(range(config.vocab_size), k=48) for _ in range(batch)]
+        inputs = [{"prompt_token_ids": each} for each in prompts]
+        answers.append(engine.generate(inputs, options, use_tqdm=False)[-1])
+    texts = [[*each.prompt_token_ids, *each.outputs[0].token_ids] for each in answers]
+    steps = [[list(top.items())[:20] for top in each.outputs[0].logprobs] for each in answers]
+    tokens = torch.tensor([[[token for token, _ in top] for top in each] for each in steps])
+    found = torch.tensor([[[value.logprob for _, value in top] for top in each] for each in steps])
+
+    def log_probabilities(model: Any) -> Any:
+        logits = model(torch.tensor(texts, device="cuda")).logits[:, -options.max_tokens - 1 : -1]
+        return logits.float().log_softmax(-1).cpu().gather(-1, tokens)
+
+    with torch.no_grad():
+        with torch.device("cuda"):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.load_state_dict(dict(random_weights(config, "cuda")))
+        exact = log_probabilities(model)
+        own = log_probabilities(r8.quantize_model(model, scheme))
+    error, noise = (float((each - own).square().mean().sqrt()) for each in (found, exact))
+    return error, noise
+
+
 def contend(pipe: Connection, name: str, folder: str, *options: Any) -> None:
     """Says what it runs once it has started, then times each case that it is sent."""
     os.environ["VLLM_CACHE_ROOT"] = str(Path(folder, name))
@@ -137,8 +175,18 @@ def contend(pipe: Connection, name: str, folder: str, *options: Any) -> None:
     config = engine.llm_engine.vllm_config.compilation_config
     (method,) = engine.apply_model(lambda model: model.model.layers[0].mlp.down_proj.quant_method)
     pipe.send(f"{type(method).__name__}, {config.mode.name}, graphs {config.cudagraph_mode.name}")
-    while True:
-        pipe.send(cases()[pipe.recv()](engine))
+    while (case := pipe.recv()) != "check":
+        pipe.send(cases()[case](engine))
+    pipe.send(distance_from_own_model(engine, CONTENDERS[name][1]["scheme"]))
+
+
+def check(pipes: dict[str, Connection]) -> None:
+    for name, pipe in pipes.items():
+        pipe.send("check")
+        error, noise = pipe.recv()
+        print(f"{name}: {error:.4f} from riffle8's own model, which is {noise:.4f} from bf16")
+        if not error < WITHIN_NOISE * noise:
+            sys.exit("that is more than quantization explains")
 
 
 def compare(pipes: dict[str, Connection], rounds: int) -> None:
@@ -146,8 +194,6 @@ def compare(pipes: dict[str, Connection], rounds: int) -> None:
         pipes[name].send(case)
         return pipes[name].recv()
 
-    for name, pipe in pipes.items():
-        print(f"{name}: {pipe.recv()}", flush=True)
     for case in cases():
         _warm_up, *timed = [{name: ask(name, case) for name in pipes} for _ in range(rounds + 1)]
         baseline = statistics.median(each[BASELINE] for each in timed)
@@ -168,23 +214,31 @@ def main() -> None:
         "--against", nargs="+", choices=others, default=others[:2], help="each takes about 22 GB"
     )
     parser.add_argument("--attention", help="vLLM's backend, such as TRITON_ATTN or FLASH_ATTN")
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--check", action="store_true", help="compare results, and time nothing")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ.update(_ENVIRONMENT)
-    cache_bytes = options.layers * 352 * 2**20  # for 128 sequences of 704 tokens
+    layers, names = 32, [BASELINE, *options.against]
+    if options.check:
+        layers, names = 2, [name for name in names if CONTENDERS[name][0] == "riffle8"]
+    cache_bytes = layers * 352 * 2**20  # for 128 sequences of 704 tokens
 
     context, pipes = multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryDirectory() as folder:
-        config = LLAMA_3_8B | {"num_hidden_layers": options.layers}
+        config = LLAMA_3_8B | {"num_hidden_layers": layers}
         Path(folder, "config.json").write_text(json.dumps(config))
         try:
-            for name in (BASELINE, *options.against):
+            for name in names:
                 pipes[name], theirs = context.Pipe()
                 arguments = theirs, name, folder, options.attention, cache_bytes
                 context.Process(target=contend, args=arguments).start()
                 theirs.close()
-            compare(pipes, options.rounds)
+            for name, pipe in pipes.items():
+                print(f"{name}: {pipe.recv()}", flush=True)
+            if options.check:
+                check(pipes)
+            else:
+                compare(pipes, options.rounds)
         except (EOFError, ConnectionError):
             sys.exit("an engine has failed; its log is above")
         finally:

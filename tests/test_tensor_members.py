@@ -326,6 +326,12 @@ def test_from_codes_can_share_memory(device):
     w = r8.preshuffle(r8.quantize(torch.randn(24, 200, device=device), "int8"))
     assert torch.equal(r8.linear(q, w), r8.linear(source, w))
 
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def product(codes, scale):
+        return r8.linear(r8.from_codes(codes, scale, (1, 64), dtype=torch.float32, copy=False), w)
+
+    assert torch.equal(product(codes, scale), r8.linear(source, w))
+
 
 @pytest.mark.parametrize(
     ("change", "message"),

@@ -379,7 +379,7 @@ def _shared_storage(
     """The scales' values are not checked, since their owner may write them later."""
     if not codes.is_contiguous():
         raise ValueError(f"copy=False needs contiguous codes, got strides {codes.stride()}")
-    if codes.data_ptr() % 16:
+    if not is_compiling() and codes.data_ptr() % 16:
         raise ValueError("copy=False needs codes that begin at a multiple of 16 bytes")
     if codes.dtype not in FORMATS:
         return plain_storage(codes.detach().view(shape), None, check_block(block))

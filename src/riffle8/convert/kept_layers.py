@@ -4,8 +4,8 @@ from torch import nn
 
 from riffle8.compat.modules import own_children
 
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
-_HEAD_NAMES = ("classifier", "classification_head", "score", "qa_outputs")
+ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+HEAD_NAMES = ("classifier", "classification_head", "score", "qa_outputs")
 
 
 def kept_layers(model: nn.Module, *, head: bool = False) -> dict[nn.Module, str]:
@@ -29,7 +29,7 @@ def task_heads(model: nn.Module) -> set[nn.Module]:
     for module in filter(is_transformers_model, model.modules()):
         base = own_children(module).get(str(module.base_model_prefix))
         for name, child in module.named_children():
-            is_on_top = name in _HEAD_NAMES or (base is not None and child is not base)
+            is_on_top = name in HEAD_NAMES or (base is not None and child is not base)
             if is_on_top and not any(map(_is_part_of_a_network, child.modules())):
                 heads.update(child.modules())
     return heads
@@ -61,7 +61,7 @@ def _routers(model: nn.Module) -> set[nn.Module]:
         if type(module).__name__.endswith("Router"):
             routers.update(module.modules())
         elif "experts" in children:
-            for name in children.keys() & _ROUTER_NAMES:
+            for name in children.keys() & ROUTER_NAMES:
                 routers.update(children[name].modules())
     return routers
 

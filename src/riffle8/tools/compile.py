@@ -18,8 +18,10 @@ from riffle8.problem import (
     DeltaHeads,
     DeltaProblem,
     DequantizeProblem,
+    GeluQuantizeProblem,
     GroupedLinearProblem,
     Heads,
+    LayerNormQuantizeProblem,
     LinearProblem,
     NormQuantizeProblem,
     Problem,
@@ -91,6 +93,8 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
         yield each
         yield NormQuantizeProblem(each, half, None, has_residual=True)
         yield SiluQuantizeProblem(each, row_stride=2 * k)
+        yield LayerNormQuantizeProblem(each, (*[half] * 5, None, None, half), True)
+        yield GeluQuantizeProblem(each, "gelu")
         yield ScatterQuantizeProblem(each, _TOP_K)
     rotary = RotaryProblem(hardware, 1, m, _HEADS, half, 128, half, 1, 128, has_norms=False)
     yield rotary

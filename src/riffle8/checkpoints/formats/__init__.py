@@ -33,7 +33,7 @@ def read_description(folder: Path) -> Description | None:
             fields = read_json(file) | {"quant_method": "modelopt"}
         if not fields:
             return None
-        return _describe(fields)
+        return describe_fields(fields)
     except CheckpointError:
         raise
     except (ValueError, TypeError) as error:
@@ -43,13 +43,13 @@ def read_description(folder: Path) -> Description | None:
 def can_read(fields: Fields) -> bool:
     """Whether a `quantization_config` describes one of the 8-bit formats."""
     try:
-        _describe(fields)
+        describe_fields(fields)
     except (ValueError, TypeError):
         return False
     return True
 
 
-def _describe(fields: Fields) -> Description:
+def describe_fields(fields: Fields) -> Description:
     method = word(fields, "quant_method", "modelopt" if "quant_algo" in fields else None)
     if method not in _READERS:
         raise ValueError(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from riffle8.checkpoints.errors import CheckpointError
-from riffle8.checkpoints.formats import _describe
+from riffle8.checkpoints.formats import describe_fields
 from riffle8.checkpoints.formats.description import Description
 from riffle8.convert.default_scheme import default_scheme
-from riffle8.convert.kept_layers import _HEAD_NAMES, _ROUTER_NAMES
+from riffle8.convert.kept_layers import HEAD_NAMES, ROUTER_NAMES
 from riffle8.convert.scheme import Scheme, resolve_scheme
 from riffle8.formats import resolve_format
 from riffle8.integrations.engines.settings import Settings
@@ -52,7 +52,7 @@ class Left:
 
 def describe(stored: dict[str, Any] | None) -> Description | None:
     try:
-        return None if stored is None else _describe(stored)
+        return None if stored is None else describe_fields(stored)
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"riffle8 cannot read this quantization_config: {error}") from error
 
@@ -95,7 +95,7 @@ class Policy:
         owner, dot, last = name.rpartition(".")
         parts = [owner + dot + part for part in (_USUAL_MERGES | dict(merges)).get(last, [last])]
         skipped = {self._skips(name) or self._skips(part) for part in parts}
-        if last in _ROUTER_NAMES + _HEAD_NAMES:
+        if last in ROUTER_NAMES + HEAD_NAMES:
             return Left("routers and heads stay in floats")
         if len(skipped) > 1:
             raise ValueError(f"riffle8's skip names only part of {name}, which is one product")
