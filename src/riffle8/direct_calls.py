@@ -54,8 +54,8 @@ def _plan(
     spec: Spec,
     bias: Any,
 ) -> Callable[[int, int, int, int | None], Tensor] | None:
-    x, w = (x_shape, dtype, device, None), (w_shape, w_dtype, w_device, spec, False, False)
-    steps = plan_linear(*Signature(*x, *w, bias, dtype, False, False))
+    w = w_shape, w_dtype, w_device, spec, False, False
+    steps = plan_linear(*Signature(x_shape, dtype, device, None, *w, bias, dtype, False, False))
     if steps.quantize is None or steps.multiply is None or dtype is torch.float64:
         return None
     quantize, multiply = address_form(steps.quantize.launch), address_form(steps.multiply.launch)

@@ -170,12 +170,12 @@ def _step(
     HAS_BLOCKS: gl.constexpr = C.w_grid.k_blocks > 1
     stage = turn % C.config.stages
     x = ring.x_tiles.index(stage * SHARES + CONSUMER % SHARES).permute((1, 0))
-    scale = gl.load(scale_ptr) if HAS_BLOCKS else None
+    scale = gl.load(scale_ptr)[:, None] if HAS_BLOCKS else None
     pending = warpgroup_mma(w, x, sums, use_acc=not HAS_BLOCKS, is_async=True)
     following = w if IS_LAST else _widened(ring, turn + 1, CONSUMER, MMA, C)
     product = warpgroup_mma_wait(0, (pending, w))[0]
     mbarrier.arrive(ring.emptied.index(stage))
-    return sums + product * scale[:, None] if HAS_BLOCKS else product, following
+    return sums + product * scale if HAS_BLOCKS else product, following
 
 
 @gluon.jit
