@@ -112,5 +112,7 @@ def finish(
     if amax_ptr is not None:
         # Magnitudes order as their bits do, NaN on top, and a maximum is the same in any order.
         bits = tl.where(inside, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
-        tl.atomic_max(amax_ptr, tl.max(tl.max(bits, 1), 0), sem="relaxed")
+        # Both axes are kept, since for sm_100 Triton fails on a reduction of a vector here.
+        largest = tl.max(tl.max(bits, 1, keep_dims=True), 0, keep_dims=True)
+        tl.atomic_max(amax_ptr + largest * 0, largest, sem="relaxed")
     return stored
