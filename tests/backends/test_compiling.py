@@ -57,8 +57,8 @@ def rotated(m, k=4096):
     return rows(m, INT8, k, rotation=64)
 
 
-def fused(m, dtype=E4M3, k=4096, **changes):
-    return QuantizeLinearProblem(rows(m, dtype, k, **changes), product(m, dtype, k=k))
+def fused(m, dtype=E4M3, k=4096, n=4096, **changes):
+    return QuantizeLinearProblem(rows(m, dtype, k, **changes), product(m, dtype, n, k))
 
 
 def turning(heads, batch=1, tokens=1):
@@ -155,6 +155,7 @@ CASES = [
     ("gpu.linear", product(16, E4M3_FNUZ, k=200), r"mma\S+f16"),
     ("hopper.quantize_linear_small_m", fused(1), FP8_WGMMA),
     ("hopper.quantize_linear_small_m", fused(1, INT8, 14336), INT8_WGMMA),
+    ("hopper.quantize_linear_small_m", fused(1, INT8, 3072), INT8_WGMMA),
     ("hopper.quantize_linear_small_m", fused(4), FP8_WGMMA),
     ("hopper.linear_small_m", product(1), FP8_WGMMA),
     ("hopper.linear_small_m", product(16, INT8, 6144, 200, bias_dtype=BF16), INT8_WGMMA),
@@ -207,6 +208,37 @@ def test_it_compiles_for_sm_90_and_fits(name, problem, instruction, tmp_path):
     (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
     command = [knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
     assert "STACK:0 " in subprocess.check_output(command, text=True), "registers spill"
+    assert_keeps_every_product(binary, tmp_path)
+
+
+def assert_keeps_every_product(binary, folder):
+    """ptxas may unroll a loop, and then puts an empty wgmma in the place of one that it loses."""
+    from triton import knobs
+
+    if wanted := binary.asm["ptx"].count("wgmma.mma_async"):
+        (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+        command = [knobs.nvidia.nvdisasm.path, "-c", folder / "kernel.cubin"]
+        results = re.findall(r"GMMA\S+ (R\w+)", subprocess.check_output(command, text=True))
+        assert "RZ" not in results
+        assert len(results) >= wanted
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("steps", range(1, 9))
+@pytest.mark.parametrize("dtype", [E4M3, INT8], ids=str)
+def test_no_length_of_a_short_loop_loses_a_product(dtype, steps, tmp_path):
+    for name, problem in [
+        *(("hopper.quantize_linear_small_m", fused(m, dtype, 1024 * steps)) for m in (1, 2)),
+        *(("hopper.linear_small_m", product(m, dtype, k=512 * steps)) for m in (8, 16)),
+        *(
+            (name, product(4096, dtype, k=128 * steps, **scales))
+            for name in ("hopper.linear_large_m", "gpu.linear")
+            for scales in ({}, BLOCKS)
+        ),
+    ]:
+        kernel = KERNELS[name]
+        for config in kernel.configs(problem):
+            assert_keeps_every_product(kernel.program(problem, config).compile(H100), tmp_path)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "gfx90a", "gfx942"])

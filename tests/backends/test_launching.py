@@ -45,6 +45,14 @@ def test_one_preshuffled_weight_serves_every_m(dtype):
         assert_product(r8.linear(x, w), r8.quantize(x, dtype), w)
 
 
+@pytest.mark.parametrize("k", [1536, 2048, 2560, 3072, 3584, 5120])
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_one_token_at_the_widths_of_real_models(dtype, k):
+    """K is compiled in, so each gives another binary."""
+    x, w = floats(1, k), packed_weight(k, k, "cuda", dtype)
+    assert_product(r8.linear(x, w), r8.quantize(x, dtype), w)
+
+
 VARIANTS = {
     "fp8": {},
     "from bf16": {"x_dtype": torch.bfloat16},

@@ -151,6 +151,12 @@ def _quantize_inputs(
 
 
 @gluon.jit
+def _forbid_unrolling() -> None:
+    """For a loop's first line. Unrolling three INT8 steps, ptxas 12.8 and 12.9 lose a product."""
+    gl.inline_asm_elementwise('.pragma "nounroll"; // $0', "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def _linear_small_m_kernel(
     x_ptr: gl.tensor,  # [m, x_stride] codes, or floats
     x_scale_ptr: gl.tensor,  # the operands are those of LinearOperands; None for floats
@@ -210,6 +216,7 @@ def _linear_small_m_kernel(
 
         sums = zeros
         for step in range(C.steps):
+            _forbid_unrolling()
             async_copy.wait_group(STAGES - 2)
             fence_async_shared()
             barrier()
