@@ -28,16 +28,16 @@ def call_directly(x: Tensor, w: PackedTensor, bias: Tensor | None) -> Tensor | N
         return None
     if is_transformed() or (x.requires_grad and is_grad_enabled()):
         return None
+    packed: Any = w._packed
+    if (index := x.get_device()) != packed.get_device():
+        return None
     bias_form = bias_address = None
     if bias is not None:
         is_plain = type(bias) is nn.Parameter and bias.is_contiguous()
-        if not is_plain or (bias.requires_grad and is_grad_enabled()):
+        if not is_plain or bias.get_device() != index or (bias.requires_grad and is_grad_enabled()):
             return None
-        bias_form, bias_address = (bias.shape, bias.dtype, bias.device), bias.data_ptr()
-    packed: Any = w._packed
-    call = _plan(
-        x.shape, x.dtype, x.device, w._stored_shape, packed.dtype, packed.device, w._spec, bias_form
-    )
+        bias_form, bias_address = (bias.shape, bias.dtype), bias.data_ptr()
+    call = _plan(index, x.shape, x.dtype, w._stored_shape, packed.dtype, w._spec, bias_form)
     if call is None or not x.is_contiguous() or (address := x.data_ptr()) % 16:
         return None
     return call(address, packed.data_ptr(), w._scale.data_ptr(), bias_address)  # type: ignore[union-attr]
@@ -45,16 +45,16 @@ def call_directly(x: Tensor, w: PackedTensor, bias: Tensor | None) -> Tensor | N
 
 @planned
 def _plan(
+    gpu: int,
     x_shape: tuple[int, ...],
     dtype: torch.dtype,
-    device: torch.device,
     w_shape: tuple[int, ...],
     w_dtype: torch.dtype,
-    w_device: torch.device,
     spec: Spec,
-    bias: Any,
+    bias_form: tuple[tuple[int, ...], torch.dtype] | None,
 ) -> Callable[[int, int, int, int | None], Tensor] | None:
-    w = w_shape, w_dtype, w_device, spec, False, False
+    device = torch.device("cuda", gpu)
+    w, bias = (w_shape, w_dtype, device, spec, False, False), bias_form and (*bias_form, device)
     steps = plan_linear(*Signature(x_shape, dtype, device, None, *w, bias, dtype, False, False))
     if steps.quantize is None or steps.multiply is None or dtype is torch.float64:
         return None

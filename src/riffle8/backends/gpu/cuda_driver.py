@@ -85,16 +85,18 @@ def kernel_launch(
     pack = struct.Struct(config + "".join(filter(None, formats))).pack_into
     taken = operator.itemgetter(*(place for place, each in enumerate(formats) if each))
     start_kernel, buffer_in_use = _driver().cuLaunchKernelEx, threading.Lock()
+    converted = byref(buffer), c_void_p.from_param(kernel.value), byref(parameters), None
     index, (current_device, current_stream) = device.index, raw_cuda_queries()
+    has_neighbours = torch.cuda.device_count() > 1
 
     def launch(grid: int, *arguments: object) -> None:
-        if current_device() != index:
+        if has_neighbours and current_device() != index:
             with torch.cuda.device(index):
                 return launch(grid, *arguments)
         with buffer_in_use:
             pack(buffer, 0, grid, shape, current_stream(index), attributes, *taken(arguments))
-            if start_kernel(buffer, kernel, parameters, None):
-                _call("cuLaunchKernelEx", buffer, kernel, parameters, None)
+            if start_kernel(*converted):
+                _call("cuLaunchKernelEx", *converted)
 
     launch.attribute = attribute  # type: ignore[attr-defined]  # only its address is packed
     return launch

@@ -35,11 +35,11 @@ class WideningConfig:
 
 # Nanoseconds on an H100: for 128 of K, and for each tile.
 _TIMES = {
-    WideningConfig(256, 128, 64, 4): (1350, 2500),
-    WideningConfig(128, 128, 128, 4): (720, 1200),
-    WideningConfig(64, 128, 128, 6): (400, 700),
-    WideningConfig(64, 64, 128, 4): (250, 500),
-    WideningConfig(32, 64, 128, 6): (180, 400),
+    WideningConfig(256, 128, 64, 4): (1300, 2500),
+    WideningConfig(128, 128, 128, 4): (690, 1200),
+    WideningConfig(64, 128, 128, 6): (490, 700),
+    WideningConfig(64, 64, 128, 4): (255, 500),
+    WideningConfig(32, 64, 128, 6): (195, 400),
 }
 
 
