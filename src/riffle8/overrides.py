@@ -344,8 +344,8 @@ def _pin_memory(q: PackedTensor) -> PackedTensor:
 
 
 @_function(Tensor.is_pinned)
-def _is_pinned(q: PackedTensor) -> bool:
-    return all(tensor.is_pinned() for tensor in _inner_tensors(q))
+def _is_pinned(q: PackedTensor, *device: Any) -> bool:
+    return all(tensor.is_pinned(*device) for tensor in _inner_tensors(q))
 
 
 @_function(Tensor.record_stream)

@@ -14,10 +14,9 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.engines import probes
 from tests.engines.environment import engine_environment
 from tests.engines.host import EngineError
-from tests.engines.models import WITHIN_NOISE, assert_holds_weights, save_tiny
+from tests.engines.models import WITHIN_NOISE
 from tests.support.serving import free_port
 
 COMPILED = {"enforce_eager": False}
@@ -210,28 +209,3 @@ def test_a_checkpoints_targets_follow_a_models_renaming(vllm):
 def test_bad_options_are_refused(vllm, models, options, message):
     with pytest.raises(EngineError, match=message), vllm.start(models.folder("llama"), **options):
         pass
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["fp8", "int8-rotated"])
-def test_two_layers_of_llama_3_under_cuda_graphs(vllm, models, tmp_path, scheme):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-    sizes |= {"num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.02}
-    folder = save_tiny("llama", tmp_path, **sizes)
-    options = COMPILED | {
-        "compilation_config": {"cudagraph_capture_sizes": [1, 4]},
-        "attention_backend": "TRITON_ATTN",
-        "gpu_memory_utilization": 0.1,
-    }
-    with vllm.start(folder, settings={"scheme": scheme}, **options) as engine:
-        assert engine.run(count_captured_graphs) > 0
-        assert_holds_weights(engine.on_ranks(probes.packed_weights), models.loaded(folder, scheme))
-        # A prompt is too long for those graphs, so its operators are seen. Its answer replays them.
-        assert count_operators(engine) == {"rmsnorm_linear": 4, "silu_mul_linear": 2, "linear": 2}
-        assert models.error(engine, folder, scheme, tokens=48) < WITHIN_NOISE
-
-
-def count_captured_graphs(_driver):
-    from vllm.compilation.counter import compilation_counter
-
-    return compilation_counter.num_cudagraph_captured

@@ -121,13 +121,13 @@ def test_one_wrong_element_fails_the_trial_of_any_operation():
         assert "differs from the reference in 1 of" in fault, problem
 
 
+@pytest.mark.parametrize("m", [1, 40, 5000])
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
-def test_this_machines_kernels_pass_their_trials(device, dtype):
+def test_this_machines_kernels_pass_their_trials(device, dtype, m):
     device = torch.empty(0, device=device).device
     hardware = capabilities_of(device)
     dtype = INT8 if dtype == "int8" else hardware.fp8 or torch.float8_e4m3fn
-    for m in (1, 40, 5000) if hardware.is_gpu else (7,):
-        assert assert_right_kernels_pass(every_operation(hardware, m, dtype), device)
+    assert assert_right_kernels_pass(every_operation(hardware, m, dtype), device)
 
 
 @pytest.mark.sweep
