@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import inspect
 import itertools
 import pickle
 import weakref
@@ -87,6 +88,14 @@ def test_every_row_is_tried_here():
     assert STACKS.keys() == ENCODER_FAMILIES.keys()
 
 
+def is_uncapturable(name, implementation, device):
+    if device == "cpu":  # torch's own attention in this one's head reads an 8-bit weight
+        return name == "SiglipVisionModel"
+    # transformers 5.17 makes an eager mask with a zero that it copies from the host.
+    uploads = "torch.tensor(" in inspect.getsource(transformers.masking_utils.eager_mask)
+    return uploads and implementation == "eager" and (name == "ViTModel" or "Text" in name)
+
+
 @pytest.mark.parametrize("name", STACKS)
 @pytest.mark.parametrize("implementation", [None, "eager"])
 def test_each_row_agrees_with_transformers_called_and_replayed(
@@ -98,9 +107,7 @@ def test_each_row_agrees_with_transformers_called_and_replayed(
     assert "not fused" not in text
     for padded, tokens in itertools.product((True, False), (7, 5, 8, 7)):
         assert_agree(fused, plain, inputs_for(plain, tokens=tokens, padded=padded))
-    if (
-        name == "SiglipVisionModel" and device == "cpu"
-    ):  # torch's own attention in its head reads an 8-bit weight
+    if is_uncapturable(name, implementation, device):
         assert "some were not captured" in r8.explain(fused)
     else:  # the text halves of CLIP and SigLIP have a graph for each length, and no padding
         assert (graphs.captured, graphs.replayed) == (1, 1 if "Text" in name else 7)
