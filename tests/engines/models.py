@@ -39,6 +39,7 @@ _TINY = {
             "num_experts_per_tok": 3,
         },
     ),
+    "bigcode": ("gpt_bigcode", {}),  # q, k and v are stored as one matrix
     "granite": ("granitemoe", {"num_local_experts": 4}),  # `convert` writes its experts as floats
     "deepseek": (
         "deepseek_v3",

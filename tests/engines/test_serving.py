@@ -160,6 +160,15 @@ def test_dummy_weights_give_way_to_a_trainers(host, models):
             engine.send(folder, "0.self_attn.k_proj.weight")
 
 
+@slow
+def test_codes_cannot_update_a_server_that_started_from_floats(host, models):
+    with (
+        host.start(models.folder("llama")) as engine,
+        pytest.raises(EngineError, match="the model has no quantization_config"),
+    ):
+        engine.reload(models.folder("llama", "fp8", 1))
+
+
 def test_an_8_bit_head_is_refused(host, models, tmp_path):
     with warnings.catch_warnings(action="ignore"):
         r8.save(r8.load(models.folder("llama"), r8.Scheme(head=True)), folder := tmp_path / "out")

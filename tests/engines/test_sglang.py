@@ -22,6 +22,14 @@ def test_the_switch_takes_over_w8a8_fp8(sglang, models, stored):
         assert models.error(engine, folder, "fp8", floats=models.folder("llama")) < WITHIN_NOISE
 
 
+@pytest.mark.matrix
+def test_a_model_that_repeats_a_merged_matrixs_scale(sglang, models):
+    folder = models.folder("bigcode", "fp8")
+    with sglang.start(folder) as engine:
+        assert_holds_weights(engine.on_ranks(probes.packed_weights), models.loaded(folder))
+        assert models.error(engine, folder, floats=models.folder("bigcode")) < WITHIN_NOISE
+
+
 def test_rocm_refuses_our_name_but_not_the_one_taken_over(sglang, models):
     folder = str(models.folder("llama", "fp8"))
 

@@ -36,10 +36,11 @@ def stored(weights, inputs=None, dtype="float", **more):
 BY_ROW = stored({"strategy": "channel"})
 BY_BLOCK = stored({"strategy": "block", "block_structure": [128, 128]})
 STATIC = stored({"strategy": "tensor"}, {"strategy": "tensor"})
+LOGGER = logging.getLogger("riffle8")
 
 
 def policy_of(config=None, **settings):
-    return Policy(Settings.read(settings, can_fuse=True), config, logging.getLogger("riffle8"))
+    return Policy(Settings.read({"riffle8": settings}, LOGGER, can_fuse=True), config, LOGGER)
 
 
 class Loading:
@@ -245,13 +246,21 @@ def test_rotated_codes_are_not_cut_inside_a_run():
     [
         ("fp8", "must be a JSON object"),
         ({"scheme": "fp8-static"}, "serve the checkpoint that `riffle8 convert` writes"),
+        ({"scheme": "pf8"}, "must be one of auto, .*, got 'pf8'$"),
         ({"skip": "*.mlp"}, "must be a list of globs"),
         ({"fuse": False}, "has no setting 'fuse'; it has scheme, skip"),
     ],
 )
 def test_bad_settings_are_refused(given, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        Settings.read(given, can_fuse=False)
+        Settings.read({"riffle8": given}, LOGGER, can_fuse=False)
+
+
+def test_settings_outside_our_key_get_a_warning(caplog):
+    assert Settings.read({"scheme": "fp8", "theirs": 1}, LOGGER, can_fuse=True) == Settings()
+    assert caplog.messages == [
+        'riffle8: reads settings only under its own key, as in {"riffle8": {"scheme": "fp8"}}'
+    ]
 
 
 def test_what_is_left_to_the_engine(caplog):
@@ -267,7 +276,8 @@ def test_what_is_left_to_the_engine(caplog):
     policy.warn_of_unused_globs()
     assert caplog.messages == [
         "riffle8: experts are left to the engine, in floats, because they have biases",
-        "riffle8: skip's 'down_proj' matches no layer that could be in 8 bits on this rank",
+        "riffle8: skip's 'down_proj' matches no layer that could be in 8 bits on this rank; "
+        "those have names such as layers.11.mlp.down_proj",
     ]
 
 

@@ -24,6 +24,7 @@ from riffle8.tensor import PackedTensor
 Place = Callable[[Tensor, Tensor], object]  # copies this rank's part of the second to the first
 
 SCALE, INPUT_SCALE, INPUT_ZERO_POINT = "scale", "input scale", "input zero point"
+_WHOLE = ()  # the key of a matrix that holds all of a layer's merged projections
 _MISSING = 255  # marks a row. A loader writes 1 there, or 0 for padding
 _CPU = torch.device("cpu")
 
@@ -42,6 +43,20 @@ def needed_companions(share: Share, treatment: Treatment) -> list[str]:
         return [SCALE]
     assert scheme.inputs is not None
     return [SCALE, INPUT_SCALE] + [INPUT_ZERO_POINT] * (not scheme.inputs.symmetric)
+
+
+def checked_dtype(matrix: Tensor, share: Share, treatment: Treatment) -> torch.dtype:
+    """What to hold it in. Copying converts without a word, and codes would lose their meaning."""
+    name, found, says = share.name, dtype_name(matrix.dtype), treatment.scheme.dtype
+    if matrix.dtype in FLOAT_DTYPES:
+        return share.dtype
+    if not treatment.is_stored:
+        raise CheckpointError(f"{name} is {found}, but the model has no quantization_config")
+    if matrix.dtype not in FORMATS:
+        raise CheckpointError(f"{name} is {found}; an engine's riffle8 reads unpacked codes")
+    if FORMATS[matrix.dtype].is_float != (says == "fp8"):
+        raise CheckpointError(f"{name} is {found}, but the configuration says {says}")
+    return matrix.dtype
 
 
 class Assembly:
@@ -64,7 +79,10 @@ class Assembly:
 
     def add_matrix(self, key: Hashable, matrix: Tensor, place: Place) -> object:
         """Gives what the engine's loader does."""
-        share, dtype = self._share, self._checked_dtype(matrix)
+        share, dtype = self._share, checked_dtype(matrix, self._share, self._treatment)
+        if self._values is not None and self._values.dtype != dtype:
+            both = f"in {dtype_name(self._values.dtype)} and in {dtype_name(matrix.dtype)}"
+            raise CheckpointError(f"{share.name} is one product, but has parts {both}")
         ranks = ceil_div(matrix.shape[-1], share.columns)  # a column for each, to be shared out
         answer = place(self._rows, self._rows.new_ones((*matrix.shape[:-1], ranks)))
         if self._values is None:
@@ -83,8 +101,8 @@ class Assembly:
         """What has yet to arrive."""
         if self._values is None or self._rows.max() == _MISSING:
             return "some of its rows"
-        for kind, found in self._companions.items() if self._values.dtype in FORMATS else ():
-            if not self._matrices.keys() <= found.keys():
+        for kind in self._companions if self._values.dtype in FORMATS else ():
+            if not self._matrices.keys() <= self._arrived(kind).keys():
                 return f"its {kind}"
         return None
 
@@ -105,32 +123,23 @@ class Assembly:
             raise CheckpointError(f"{share.name}: {error}") from error
         return _wrap_codes(values, scale, share, scheme).with_inputs(rule)
 
-    def _checked_dtype(self, matrix: Tensor) -> torch.dtype:
-        """Copying would convert it without a word, and codes would lose their meaning."""
-        name, found, treatment = self._share.name, dtype_name(matrix.dtype), self._treatment
-        if matrix.dtype in FLOAT_DTYPES:
-            dtype = self._share.dtype
-        elif not treatment.is_stored:
-            raise CheckpointError(f"{name} is {found}, but the model has no quantization_config")
-        elif matrix.dtype not in FORMATS:
-            raise CheckpointError(f"{name} is {found}; an engine's riffle8 reads unpacked codes")
-        elif FORMATS[matrix.dtype].is_float != (treatment.scheme.dtype == "fp8"):
-            says = treatment.scheme.dtype
-            raise CheckpointError(f"{name} is {found}, but the configuration says {says}")
-        else:
-            dtype = matrix.dtype
-        if self._values is not None and self._values.dtype != dtype:
-            other = dtype_name(self._values.dtype)
-            raise CheckpointError(f"{name} is one product, but has parts in {other} and in {found}")
-        return dtype
+    def _arrived(self, kind: str) -> dict[Hashable, Tensor]:
+        """A model may give a merged matrix whole, but repeat its companion for each projection."""
+        found = self._companions[kind]
+        if list(self._matrices) == [_WHOLE] and len(found) == len(self._share.part_rows):
+            first, *others = found.values()
+            if all(torch.equal(first, each) for each in others):
+                return {_WHOLE: first}
+        return found
 
     def _scales(self, codes: Tensor) -> Tensor:
         scheme = self._treatment.scheme
         height, width = self._share.block(scheme)
         shape = (*codes.shape[:-1], ceil_div(codes.shape[-1], width))
         by_row = torch.ones(shape, dtype=torch.float32, device=_CPU)
+        arrived = self._arrived(SCALE)
         for key, matrix in self._matrices.items():
-            stored = self._companions[SCALE][key]
+            stored = arrived[key]
             rows, columns = block = resolve_block(scheme.block, matrix.shape)[-2:]
             grid = block_grid(matrix.shape[-2:], block)
             if len(matrix.shape) != 2 or not fits_grid(stored.shape, grid):
@@ -162,7 +171,7 @@ class Assembly:
         return _widest_rule(scales, [int(each) for each in self._single(INPUT_ZERO_POINT)])
 
     def _single(self, kind: str) -> list[Tensor]:
-        found = [self._companions[kind][key] for key in self._matrices]
+        found = [self._arrived(kind)[key] for key in self._matrices]
         for each in found:
             if each.numel() != 1:
                 raise ValueError(f"its {kind} must be one number, got shape {tuple(each.shape)}")

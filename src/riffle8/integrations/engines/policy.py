@@ -70,6 +70,7 @@ class Policy:
         self._settings, self._description, self._logger = settings, describe(stored), logger
         self._said: set[str] = set()
         self._unused_globs = set(settings.skip)
+        self._first_names: dict[str, str] = {}  # by their last part, to show what a glob can match
         self._scheme = settings.scheme or default
         if self.is_8_bit and settings.scheme is not None:
             self.warn(f"an 8-bit checkpoint keeps its own scheme, so {settings.scheme} is not used")
@@ -86,7 +87,10 @@ class Policy:
     def warn_of_unused_globs(self) -> None:
         """Once the whole model is built."""
         for glob in sorted(self._unused_globs):
-            self.warn(f"skip's {glob!r} matches no layer that could be in 8 bits on this rank")
+            self.warn(
+                f"skip's {glob!r} matches no layer that could be in 8 bits on this rank; "
+                f"those have names such as {', '.join(self._first_names.values())}"
+            )
 
     def for_linear(
         self, name: str, merges: Mapping[str, Sequence[str]], *, needs_floats: bool = False
@@ -122,6 +126,7 @@ class Policy:
         self, name: str, parts: Sequence[Sequence[str]], *, widens: bool = False
     ) -> Treatment | Left:
         """parts: the names that each of the layer's matrices may go by."""
+        self._first_names.setdefault(name.rpartition(".")[2], name)
         if self._description is None:
             device = torch.get_default_device()  # engines build a model under its device
             scheme = resolve_scheme(self._scheme or default_scheme(device), device)

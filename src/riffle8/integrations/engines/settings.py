@@ -1,5 +1,7 @@
 """What a user may set under the key "riffle8" of an engine's configuration."""
 
+import json
+import logging
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,8 +9,8 @@ from typing import Any
 from riffle8.convert.scheme import SCHEMES
 
 KEY = "riffle8"
-# A static scheme needs calibration, which `riffle8 convert` does and an engine cannot.
-_ONLINE_SCHEMES = ["auto", *(name for name, scheme in SCHEMES.items() if not scheme.static)]
+_STATIC_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.static]
+_ONLINE_SCHEMES = ["auto", *(name for name in SCHEMES if name not in _STATIC_SCHEMES)]
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,26 @@ class Settings:
     fuse: bool = True
 
     @staticmethod
-    def read(given: Any, *, can_fuse: bool) -> "Settings":
+    def read(config: dict[str, Any], logger: logging.Logger, *, can_fuse: bool) -> "Settings":
+        """config: all that the engine's option holds, which other plugins may share."""
         known = [each.name for each in fields(Settings) if can_fuse or each.name != "fuse"]
+        if strays := {name: config[name] for name in known if name in config}:
+            meant = json.dumps({KEY: strays})
+            logger.warning("riffle8: reads settings only under its own key, as in %s", meant)
+        given = config.get(KEY, {})
         if not isinstance(given, dict):
             raise TypeError(f"riffle8's settings must be a JSON object, got {given!r}")
         for name in sorted(given.keys() - known):
             raise ValueError(f"riffle8 has no setting {name!r}; it has {', '.join(known)}")
         scheme, skip, fuse = given.get("scheme"), given.get("skip", []), given.get("fuse", True)
+        if scheme in _STATIC_SCHEMES:
+            raise ValueError(
+                f"riffle8's {scheme} needs calibration, which an engine cannot do; "
+                "serve the checkpoint that `riffle8 convert` writes"
+            )
         if scheme is not None and scheme not in _ONLINE_SCHEMES:
             raise ValueError(
-                f"riffle8's scheme must be one of {', '.join(_ONLINE_SCHEMES)}, got {scheme!r}; "
-                "for a static one, serve the checkpoint that `riffle8 convert` writes"
+                f"riffle8's scheme must be one of {', '.join(_ONLINE_SCHEMES)}, got {scheme!r}"
             )
         if not isinstance(skip, (list, tuple)) or not all(isinstance(each, str) for each in skip):
             raise TypeError(f"riffle8's skip must be a list of globs, got {skip!r}")

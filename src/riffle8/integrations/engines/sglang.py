@@ -27,9 +27,9 @@ class Riffle8Config(sglang.QuantizationConfig):
 
     def __init__(self, name: str, stored: dict[str, Any] | None) -> None:
         super().__init__()
-        settings = Settings.read(sglang.model_overrides().get(KEY, {}), can_fuse=False)
-        default = None if name == KEY else "fp8"
-        self._policy = Policy(settings, stored, logging.getLogger("riffle8"), default)
+        logger = logging.getLogger("riffle8")
+        settings = Settings.read(sglang.model_overrides(), logger, can_fuse=False)
+        self._policy = Policy(settings, stored, logger, None if name == KEY else "fp8")
         self.packed_modules_mapping = (stored or {}).get("packed_modules_mapping", {})
 
     def get_name(self) -> str:

@@ -18,6 +18,7 @@ from riffle8.integrations.engines.assembly import (
     INPUT_ZERO_POINT,
     SCALE,
     Assembly,
+    checked_dtype,
     needed_companions,
     random_weight,
 )
@@ -168,6 +169,7 @@ class Receiver:
         # vLLM's reload puts the slots back on meta, and at first only counts what is copied there.
         is_count = self.is_loaded and getattr(self._owner(), self._name).is_meta
         if kind == _WEIGHT and is_count:
+            checked_dtype(tensor, self._share, self._treatment)
             return place(slot.data, tensor)
         if kind == _WEIGHT:
             answer = self._begun().add_matrix(key, tensor, place)

@@ -129,8 +129,9 @@ class Riffle8MoEMethod(ExpertsMethod, vllm.FusedMoEMethodBase):
 
 def _start(stored: dict[str, Any] | None) -> Policy:
     """vLLM builds its compiler after the layers, so the first of them can still add a pass."""
-    settings = Settings.read(vllm.additional_config().get(KEY, {}), can_fuse=True)
-    policy = Policy(settings, stored, logging.getLogger("vllm.riffle8"))
+    logger = logging.getLogger("vllm.riffle8")
+    settings = Settings.read(vllm.additional_config(), logger, can_fuse=True)
+    policy = Policy(settings, stored, logger)
     if vllm.offloads_weights():
         raise ValueError("riffle8's weights cannot be offloaded by vLLM; leave out that option")
     if settings.fuse and (reason := vllm.why_no_passes()):
