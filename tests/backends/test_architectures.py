@@ -249,10 +249,11 @@ def test_a_new_m_seldom_compiles_anything(arch):
 
 def test_the_docs_list_every_architecture():
     page = (Path(__file__).parents[2] / "docs" / "hardware.md").read_text()
-    rows = dict(re.findall(r"^\| `(\w+)`.*\| (Run|Emulated|Compiled) \|$", page, re.MULTILINE))
+    states = "Run|Run on an H100|Emulated|Compiled"
+    rows = dict(re.findall(rf"^\| `(\w+)`.*\| ({states}) \|$", page, re.MULTILINE))
     assert rows == {
         name: "Run" if each.has_been_run else "Emulated" if name in CDNA else "Compiled"
         for name, each in ARCHITECTURES.items()
-    }
+    } | dict.fromkeys(["sm_86"], "Run on an H100")
     for arch, tritons in RUN_WITH_TRITON.items():
         assert f"`{arch}` with Triton {' and '.join(tritons)}" in page

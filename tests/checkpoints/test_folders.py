@@ -51,6 +51,23 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
+@pytest.mark.parametrize("added", [{}, {"new": 211}])
+def test_old_tokenizer_files_hold_until_a_tokenizer_is_saved_over_them(tmp_path, source, added):
+    special = {"pad_token": "w3", "eos_token": {"content": "w4", "lstrip": True}}
+    old = {"special_tokens_map.json": json.dumps(special), "added_tokens.json": json.dumps(added)}
+    write(source, old)
+    r8.load(source, fuse=False).save_pretrained(target := tmp_path / "out")
+    tokenizer, original = map(transformers.AutoTokenizer.from_pretrained, (target, source))
+    assert tokenizer.special_tokens_map == original.special_tokens_map
+    assert tokenizer.added_tokens_decoder == original.added_tokens_decoder
+    assert (tokenizer.pad_token, tokenizer.eos_token) == ("w3", "w4")
+
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(target)
+    assert transformers.AutoTokenizer.from_pretrained(target).pad_token == "w4"
+    assert (target / "added_tokens.json").exists() == bool(added)
+
+
 def test_only_the_old_checkpoints_files_go(tmp_path, source):
     target = tmp_path / "out"
     convert(str(source), target, shard_bytes=20_000)

@@ -228,6 +228,18 @@ def test_a_hook_takes_effect_until_it_is_removed(name):
     assert torch.equal(logits(fused), before)
 
 
+@pytest.mark.parametrize("name", ["self_attn", "self_attn.o_proj", "mlp", "mlp.down_proj"])
+@pytest.mark.parametrize("change", [lambda y: y[0, 0], lambda y: torch.ones_like(y).bfloat16()])
+def test_a_hooks_result_is_broadcast_and_promoted(name, change):
+    def hook(module, args, output):
+        return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+    fused, plain = pair("llama")
+    for each in (fused, plain):
+        each.model.layers[0].get_submodule(name).register_forward_hook(hook)
+    assert_same_text(fused, plain, **INPUTS, max_new_tokens=3)
+
+
 def swap_in_a_float_layer(layer):
     layer.mlp.up_proj = nn.Linear(64, 128, bias=False)
     nn.init.constant_(layer.mlp.up_proj.weight, 0.05)

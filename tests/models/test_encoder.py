@@ -290,6 +290,22 @@ def test_a_hook_is_obeyed_until_it_is_removed(name, path, line):
     assert_agree(fused, plain, inputs)
 
 
+@pytest.mark.parametrize("path", ["attention.output.dense", "output.dense"])
+@pytest.mark.parametrize("change", [lambda y: y.mean(1, keepdim=True), torch.Tensor.bfloat16])
+def test_a_hooks_result_is_broadcast_and_promoted(path, change):
+    fused, plain = models = pair()
+    for each in models:
+        each.encoder.layer[0].get_submodule(path).register_forward_hook(lambda _, x, y: change(y))
+    assert_agree(fused, plain, inputs_for(plain))
+
+
+def test_layers_may_be_dropped_by_the_stacks_own_rate():
+    fused = pair("WhisperEncoder")[0].train()
+    assert "it trains with dropout" not in r8.explain(fused)
+    fused.layerdrop = 0.5
+    assert "it trains with dropout" in r8.explain(fused)
+
+
 def test_weights_that_change_reach_a_graph(device):
     fused, plain = pair(device=device)
     inputs = inputs_for(plain)

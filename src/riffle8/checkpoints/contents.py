@@ -45,9 +45,9 @@ class Contents:
         assert self.description is not None
         return layer.scheme(self.description, aliases)
 
-    def check_complete(self, missing: list[str]) -> None:
+    def check_complete(self, missing: list[str], advice: str = "") -> None:
         if missing:
-            raise CheckpointError(f"{self.folder} lacks the tensor {first_names(missing)}")
+            raise CheckpointError(f"{self.folder} lacks the tensor {first_names(missing)}{advice}")
 
     def check_is_float(self, stored: StoredTensor) -> None:
         if stored.dtype in FLOAT_DTYPES:

@@ -186,7 +186,9 @@ def check_none_is_needed(absent: list[str], model: Any, contents: Contents) -> N
     """Raises for a missing tensor, unless the model says that it computes that one itself."""
     optional = (*(optional_tensor_patterns(model) or ()), _ONLY_FOR_TRAINING)
     contents.check_complete(
-        [name for name in absent if not any(re.search(each, name) for each in optional)]
+        [name for name in absent if not any(re.search(each, name) for each in optional)],
+        "; if the model does not use it, as may hold for a pooler, load it by from_pretrained with "
+        "quantization_config=r8.Riffle8Config(), which initializes it at random",
     )
 
 

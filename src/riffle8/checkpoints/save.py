@@ -17,6 +17,7 @@ from riffle8.checkpoints.errors import CheckpointError
 from riffle8.checkpoints.expert_writing import write_experts, write_float_matrices
 from riffle8.checkpoints.files import CONFIG, GENERATION_CONFIG, Progress, folder_if_here, read_json
 from riffle8.checkpoints.formats import CONFIG_KEYS
+from riffle8.checkpoints.legacy_tokenizer import absorb_legacy_files
 from riffle8.checkpoints.matching import match_tensors
 from riffle8.checkpoints.names import as_on_disk
 from riffle8.checkpoints.shards import DEFAULT_SHARD_BYTES
@@ -222,6 +223,7 @@ def _write_companions(model: Any, origin: Source, tokenizer: Any, folder: Path) 
     if origin.name and is_transformers_model(model):
         try:
             copy_companions(origin, folder, tokenizer=tokenizer is None)
+            absorb_legacy_files(folder)
         except CheckpointError as error:  # the model in memory may be the only copy, so go on
             warnings.warn(
                 f"the other files of {origin}, such as its tokenizer's, are not written: {error}",

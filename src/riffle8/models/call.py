@@ -118,9 +118,11 @@ class CalledPart:
 
     def __call__(self, x: Operand, call: Call) -> Tensor:
         if self._place is None:
-            return first_result(self._module(x.values)).view(x.values.shape)
-        arguments = call.arguments_for(self._module, self._place)
-        return first_result(self._module(hidden_states=x.values, **arguments))
+            results = self._module(x.values)
+        else:
+            arguments = call.arguments_for(self._module, self._place)
+            results = self._module(hidden_states=x.values, **arguments)
+        return for_each_token(first_result(results), x.values)
 
     def __str__(self) -> str:
         return f"not fused, because {self._reason}"
@@ -128,6 +130,13 @@ class CalledPart:
 
 def first_result(results: Any) -> Tensor:
     return results[0] if isinstance(results, tuple) else results
+
+
+def for_each_token(result: Tensor, x: Tensor) -> Tensor:
+    """Kernels neither broadcast nor promote, and a hook may give a mean, or another dtype."""
+    shape = (*x.shape[:-1], result.shape[-1])
+    is_whole = result.shape[:-1].numel() == x.shape[:-1].numel()  # Llama 4 gives it flat
+    return (result.reshape(shape) if is_whole else result.expand(shape)).to(x.dtype).contiguous()
 
 
 @functools.cache

@@ -75,5 +75,6 @@ def require_plain_stack(stack: Any) -> list[Tensor]:
     require(not any(each.is_meta for each in parameters), "some of its weights hold no values")
     require(parameters[0].dtype != torch.float64, "it computes in float64")
     is_training = any(each.training for each in stack.modules())
-    require(not (is_training and has_dropout(stack.config)), "it trains with dropout")
+    drops = is_training and (has_dropout(stack.config) or has_dropout(stack))
+    require(not drops, "it trains with dropout")
     return parameters

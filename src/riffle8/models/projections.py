@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from riffle8.host_memory import release_freed_memory
-from riffle8.models.call import NotFusableError, Operand, require
+from riffle8.models.call import NotFusableError, Operand, for_each_token, require
 from riffle8.models.merge import Spans, merge, merge_floats
 from riffle8.models.sharded_layers import is_row_parallel
 from riffle8.nn.linear import Linear
@@ -32,7 +32,7 @@ class Projections:
 
     def __call__(self, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Spans]:
         """The results, and where each layer's lies along their last axis."""
-        results = [layer(x.values) for layer in self._layers]
+        results = [for_each_token(layer(x.values), x.values) for layer in self._layers]
         sizes = [each.shape[-1] for each in results]
         spans = tuple(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
         return torch.cat(results, -1) if len(results) > 1 else results[0], spans
