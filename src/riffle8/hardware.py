@@ -76,6 +76,14 @@ ARCHITECTURES = {
         Capabilities("gfx1200", "amd", _OCP, processors=64),
     )
 }
+# Those that riffle8 treats as one of the above. The compiler knows each of these names.
+RELATIVES = {
+    "sm_87": "sm_80",
+    "sm_103": "sm_100",
+    "sm_121": "sm_120",
+    **{f"gfx11{model}": "gfx1100" for model in ("01", "02", "03", "50", "51", "52", "53")},
+    **{f"gfx12{model}": "gfx1200" for model in ("01", "50")},
+}
 
 
 def capabilities(arch: str | None = None) -> Capabilities:
@@ -88,6 +96,8 @@ def capabilities(arch: str | None = None) -> Capabilities:
     name = re.sub(r":.*|(?<=\d)[af]$" if arch.startswith("sm_") else ":.*", "", arch)
     if name in ARCHITECTURES:
         return ARCHITECTURES[name]
+    if name in RELATIVES:
+        return replace(ARCHITECTURES[RELATIVES[name]], arch=name)
     if re.fullmatch(r"sm_\d{2,3}", name):
         number = int(name[3:])
         return Capabilities(name, "nvidia", _OCP if number >= 89 else None, int8=number >= 80)

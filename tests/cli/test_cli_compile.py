@@ -62,6 +62,39 @@ def test_the_main_loop_is_the_one_that_multiplies_with_all_of_its_blocks():
     assert main_loop_of(code.rpartition(".LBB0_2")[2], 4, 32) is None
 
 
+def test_a_load_counts_though_it_loops_over_the_lanes_addresses():
+    code = """
+.LBB0_1:                                ; =>This Loop Header: Depth=1
+    v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[0:3]
+.LBB0_2:                                ;   Parent Loop BB0_1 Depth=1
+                                        ; =>  This Inner Loop Header: Depth=2
+    v_readfirstlane_b32 s0, v8
+    buffer_load_dwordx4 v[4:7], v9, s[0:3], 0 offen
+    s_cbranch_execnz .LBB0_2
+; %bb.3:                                ;   in Loop: Header=BB0_1 Depth=1
+    s_cbranch_scc1 .LBB0_1
+"""
+    assert main_loop_of(code, waves=2, lanes=64).fetched_bytes == 2 * 64 * 16
+
+
+def test_a_product_that_is_left_to_the_reference_is_named(riffle8):
+    arguments = ("--m", "1", "--shape", "256x256", "--dtype", "fp8,bf16", "--block", "column")
+    status, out, err = riffle8("compile", "--arch", "gfx942", "--weight-only", *arguments)
+    assert (status, out.splitlines()[-1]) == (0, "1 kernels for gfx942: 0 failed, 0 spill")
+    assert "no GPU kernel takes" in err
+    assert "not gpu.linear: " in err
+
+
+@pytest.mark.matrix
+@pytest.mark.releases
+@pytest.mark.parametrize("arch", ["sm_87", "sm_103", "sm_121", "gfx1153"])
+def test_it_builds_for_the_listed_architectures_relatives(riffle8, arch):
+    arguments = ("--m", "4096", "--shape", "4096x4096", "--dtype", "fp8", "--experts", "2")
+    status, out, _ = riffle8("compile", "--arch", arch, *arguments)
+    assert status == 0
+    assert f"1 kernels for {arch}: 0 failed" in out
+
+
 def test_it_builds_weight_only_products_over_experts(riffle8):
     arguments = ("--arch", "gfx942", "--m", "8", "--shape", "256x256", "--dtype", "int8")
     out = riffle8("compile", *arguments, "--weight-only", "--experts", "4", "--json")[1]
@@ -95,6 +128,8 @@ def test_a_kernel_that_does_not_build_fails_the_command(riffle8):
     [
         (("--arch", "mi300"), "unknown architecture 'mi300'"),
         (("--arch", "sm_900"), "cannot compile for sm_900"),
+        (("--arch", "gfx1199"), "cannot compile for gfx1199"),
+        (("--arch", "gfx942", "--dtype", "fp32"), "weights of 8 or 16 bits, not float32"),
         (("--arch", "cpu"), "cpu is no GPU"),
         (("--arch", "gfx942", "--dtype", "fp4"), "--dtype takes"),
         (("--arch", "gfx942", "--backend", "hopper"), "needs an sm_90 GPU"),

@@ -57,8 +57,6 @@ def compile_command(
         weight_only=weight_only,
         experts=experts,
     )
-    if not builds:
-        raise ValueError(f"no GPU kernel takes these products on {hardware.arch}")
     reports = []
     with progress_bar(f"Compiling {len(builds)} kernels for {hardware.arch}") as report:
         for build in builds:

@@ -1,15 +1,16 @@
 """Building the kernels that a GPU would be given by default, on a machine without that GPU."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from riffle8.backends import BACKENDS
+from riffle8.backends import BACKENDS, Backend
 from riffle8.blocks import Block, resolve_block
-from riffle8.formats import FORMATS
-from riffle8.hardware import ARCHITECTURES, Capabilities
+from riffle8.formats import FORMATS, HALF_DTYPES, dtype_name
+from riffle8.hardware import ARCHITECTURES, RELATIVES, Capabilities
 from riffle8.layouts import Layout
 from riffle8.ops.choice import willing_kernels
 from riffle8.problem import (
@@ -114,10 +115,9 @@ def default_builds(problems: Iterable[Problem], first: str | None = None) -> lis
     from riffle8.backends.gpu.program import TritonKernel  # these import Triton
     from riffle8.backends.gpu.split_k import adding_program
 
-    backends = list(BACKENDS.values())[list(BACKENDS).index(first) if first else 0 :]
     builds: dict[object, Build] = {}
     for problem in problems:
-        kernel = next(willing_kernels(problem, backends, []), None)
+        kernel = next(willing_kernels(problem, _backends_from(first), []), None)
         if not isinstance(kernel, TritonKernel):
             continue
         config = kernel.default_config(problem)
@@ -148,16 +148,20 @@ def model_builds(
     if not hardware.is_gpu:
         raise ValueError(f"{hardware.arch} is no GPU; its native core is built with the package")
     # The compiler ends the process on a name that it does not know.
-    if hardware.arch not in ARCHITECTURES and not hardware.arch.startswith(("gfx11", "gfx12")):
-        known = ", ".join(name for name, each in ARCHITECTURES.items() if each.is_gpu)
-        raise ValueError(f"cannot compile for {hardware.arch}; the architectures are {known}")
+    known = [*(name for name, each in ARCHITECTURES.items() if each.is_gpu), *RELATIVES]
+    if hardware.arch not in known:
+        names = ", ".join(known)
+        raise ValueError(f"cannot compile for {hardware.arch}; the architectures are {names}")
     if first is not None and first not in BACKENDS:
         raise ValueError(f"unknown backend {first!r}; the backends are {', '.join(BACKENDS)}")
     for name in (first or "gpu", "gpu"):
         if reason := BACKENDS[name].unavailable(hardware):
             raise ValueError(f"the {name} backend cannot serve {hardware.arch}: it {reason}")
     problems: list[Problem] = []
+    gaps: list[str] = []
     for dtype in dtypes:
+        if dtype not in (*FORMATS, *HALF_DTYPES):
+            raise ValueError(f"kernels take weights of 8 or 16 bits, not {dtype_name(dtype)}")
         layers = [
             problem
             for shape in shapes
@@ -167,10 +171,29 @@ def model_builds(
         products = [each for each in layers if isinstance(each, LinearProblem)]
         if weight_only and dtype in FORMATS:
             products = [replace(each, x_dtype=torch.bfloat16, x_block=None) for each in products]
-        if experts is not None:
-            problems += [GroupedLinearProblem(each, experts) for each in products]
-        elif weight_only or dtype not in FORMATS:
-            problems += products
+        wanted = [GroupedLinearProblem(each, experts) if experts else each for each in products]
+        if experts or weight_only or dtype not in FORMATS:
+            problems += wanted
         else:
             problems += [*layers, *surrounding_problems(products[0])]
-    return default_builds(problems, first)
+        gaps += [gap for each in wanted if (gap := _why_no_gpu_kernel(each, first))][:1]
+    if not (builds := default_builds(problems, first)):
+        raise ValueError(gaps[0])
+    for gap in gaps:
+        warnings.warn(gap, stacklevel=2)
+    return builds
+
+
+def _backends_from(first: str | None) -> list[Backend]:
+    return list(BACKENDS.values())[list(BACKENDS).index(first) if first else 0 :]
+
+
+def _why_no_gpu_kernel(problem: Problem, first: str | None) -> str | None:
+    from riffle8.backends.gpu.program import TritonKernel
+
+    passed_over: list[tuple[str, str]] = []
+    kernel = next(willing_kernels(problem, _backends_from(first), passed_over), None)
+    if isinstance(kernel, TritonKernel):
+        return None
+    reasons = "".join(f"; not {name}: {reason}" for name, reason in passed_over)
+    return f"no GPU kernel takes {problem}{reasons}"

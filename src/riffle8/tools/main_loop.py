@@ -20,6 +20,7 @@ _SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)")
 # LLVM notes on each block which loop it lies in.
 _BLOCK = re.compile(r"^(?:\.L(BB\w+):|; %bb\.\d+:)", re.MULTILINE)
 _MEMBER = re.compile(r"in Loop: Header=(BB\w+)")
+_PARENT = re.compile(r"Parent Loop (BB\w+)")
 _OPCODE = re.compile(r"^\s+([a-z]\w+)", re.MULTILINE)
 
 
@@ -39,14 +40,21 @@ def main_loop_of(assembly: str, waves: int, lanes: int) -> MainLoop | None:
 
 
 def _loops(assembly: str) -> list[list[str]]:
-    """The opcodes of each loop, without those of the loops inside it."""
+    """The opcodes of each loop, without those of the true loops inside it."""
     _, *parts = _BLOCK.split(assembly.partition(".amdhsa_kernel")[0])
     loops: dict[str, list[str]] = {}
     for label, block in zip(parts[::2], parts[1::2], strict=True):
-        member = _MEMBER.search(block)
-        if member or "Loop Header" in block:
-            loops.setdefault(member[1] if member else label, []).extend(_OPCODE.findall(block))
+        opcodes, owners = _OPCODE.findall(block), _MEMBER.findall(block)
+        if "Loop Header" in block:
+            owners = _PARENT.findall(block) if _takes_one_turn(opcodes) else [label]
+        if owners:
+            loops.setdefault(owners[-1], []).extend(opcodes)
     return list(loops.values())
+
+
+def _takes_one_turn(opcodes: list[str]) -> bool:
+    """LLVM loops over the lanes' buffer addresses unless it can prove that they are all one."""
+    return opcodes[:1] == ["v_readfirstlane_b32"] and "s_cbranch_execnz" in opcodes
 
 
 def _measure(opcodes: list[str], waves: int, lanes: int) -> MainLoop:

@@ -92,6 +92,12 @@ def _move(waves, inst, result, *sources):
     waves.write_scalar(result, _KEEP_SCC[inst.opcode](waves.scc, *_values(waves, inst, sources)))
 
 
+@models("s_sext_i32_i8", "s_sext_i32_i16")
+def _widen(waves, inst, result, source):
+    bits = int(inst.opcode.rpartition("i")[2])
+    waves.write_scalar(result, _sign_extend(waves.read_scalar(source, signed=True), bits))
+
+
 @models(*_SCC_IF_NOT_ZERO)
 def _logic(waves, inst, result, *sources):
     waves.write_scalar(result, _SCC_IF_NOT_ZERO[inst.opcode](*_values(waves, inst, sources)))
