@@ -58,11 +58,10 @@ class NoKernelError(LookupError):
 
 def choose(problem: Problem, device: torch.device) -> Choice:
     """The kernel for `problem`, ready to launch."""
-    hardware, backends, first = problem.hardware, list(BACKENDS.values()), first_backend.get()
-    if first is not None:
-        if reason := BACKENDS[first].unavailable(hardware):
-            raise ValueError(f"backend {first!r} cannot run on {device}: it {reason}")
-        backends = backends[list(BACKENDS).index(first) :]
+    hardware, first = problem.hardware, first_backend.get()
+    if first is not None and (reason := BACKENDS[first].unavailable(hardware)):
+        raise ValueError(f"backend {first!r} cannot run on {device}: it {reason}")
+    backends = backends_from(first)
 
     passed_over: list[tuple[str, str]] = []
     if entry := tuning.look_up(problem, device):
@@ -79,6 +78,11 @@ def choose(problem: Problem, device: torch.device) -> Choice:
         if launch := _prepare(kernel, problem, config, device, passed_over):
             return Choice(problem, kernel.name, config, launch, tuple(passed_over))
     raise NoKernelError(passed_over)
+
+
+def backends_from(first: str | None) -> list[Backend]:
+    """The backend `first` and the slower ones; all of them if it is None."""
+    return list(BACKENDS.values())[0 if first is None else list(BACKENDS).index(first) :]
 
 
 def willing_kernels(

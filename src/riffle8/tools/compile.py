@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from riffle8.backends import BACKENDS, Backend
+from riffle8.backends import BACKENDS
 from riffle8.blocks import Block, resolve_block
 from riffle8.formats import FORMATS, HALF_DTYPES, dtype_name
 from riffle8.hardware import ARCHITECTURES, RELATIVES, Capabilities
 from riffle8.layouts import Layout
-from riffle8.ops.choice import willing_kernels
+from riffle8.ops.choice import backends_from, willing_kernels
 from riffle8.problem import (
     AttendProblem,
     CombineProblem,
@@ -117,7 +117,7 @@ def default_builds(problems: Iterable[Problem], first: str | None = None) -> lis
 
     builds: dict[object, Build] = {}
     for problem in problems:
-        kernel = next(willing_kernels(problem, _backends_from(first), []), None)
+        kernel = next(willing_kernels(problem, backends_from(first), []), None)
         if not isinstance(kernel, TritonKernel):
             continue
         config = kernel.default_config(problem)
@@ -184,15 +184,11 @@ def model_builds(
     return builds
 
 
-def _backends_from(first: str | None) -> list[Backend]:
-    return list(BACKENDS.values())[list(BACKENDS).index(first) if first else 0 :]
-
-
 def _why_no_gpu_kernel(problem: Problem, first: str | None) -> str | None:
     from riffle8.backends.gpu.program import TritonKernel
 
     passed_over: list[tuple[str, str]] = []
-    kernel = next(willing_kernels(problem, _backends_from(first), passed_over), None)
+    kernel = next(willing_kernels(problem, backends_from(first), passed_over), None)
     if isinstance(kernel, TritonKernel):
         return None
     reasons = "".join(f"; not {name}: {reason}" for name, reason in passed_over)
