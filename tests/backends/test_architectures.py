@@ -186,15 +186,20 @@ def test_no_default_for_experts_or_16_bit_inputs_spills(arch, layout, block, kin
         assert resources.shared_bytes <= hardware.shared_memory, build.config
 
 
-@sweep
 @pytest.mark.parametrize(
     ("dtype", "changes"),
     [
-        (E4M3, {"out_dtype": torch.float32, "bias_dtype": torch.float32}),
-        (E4M3, {"out_dtype": E4M3, "returns_amax": True}),
-        (E4M3, {"x_dtype": E5M2}),
-        (INT8, {"zero_point": True}),
-        (BF16, {}),
+        pytest.param(E4M3, {"out_dtype": torch.float32, "bias_dtype": torch.float32}, marks=sweep),
+        pytest.param(E4M3, {"out_dtype": E4M3, "returns_amax": True}, marks=sweep),
+        pytest.param(E4M3, {"x_dtype": E5M2}, marks=sweep),
+        pytest.param(INT8, {"zero_point": True}, marks=sweep),
+        pytest.param(INT8, {"out_dtype": E4M3_FNUZ, "returns_amax": True}, marks=sweep),
+        pytest.param(
+            INT8,
+            {"zero_point": True, "out_dtype": INT8, "returns_amax": True},
+            marks=[matrix, releases],
+        ),
+        pytest.param(BF16, {}, marks=sweep),
     ],
     ids=str,
 )

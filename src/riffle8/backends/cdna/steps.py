@@ -10,7 +10,8 @@ from triton.experimental.gluon.language.amd.cdna3 import buffer_load, buffer_sto
 from triton.experimental.gluon.language.amd.cdna4 import mfma_scaled
 
 from riffle8.backends.cdna.tiles import Span, Tile, span_from
-from riffle8.backends.gpu.epilogue import apply_terms, column_terms, finish, row_terms
+from riffle8.backends.gpu.codes import encode
+from riffle8.backends.gpu.epilogue import apply_terms, column_terms, magnitude_bits, row_terms
 from riffle8.backends.gpu.tiles import scale_row
 
 
@@ -187,11 +188,16 @@ def finish_tile(
     if w_sums_ptr is not None:
         w_sums_ptr += tile.expert.to(gl.int64) * n
     # Past an edge, take the last row's terms again: that needs no mask, and nothing is stored.
-    own_row = rows.first + gl.minimum(row, rows.remaining - 1)
+    # Pinned, or a quadrant keeps its rows' addresses for the quadrant beside it, and they spill.
+    own_row = rows.first + gl.minimum(pinned(row), rows.remaining - 1)
     own_column = columns.first + gl.minimum(column, columns.remaining - 1)
     by_row = row_terms(x_scale_ptr, x_zero_point_ptr, own_row, P.epilogue)
     by_column = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, own_column, P.epilogue)
     y = apply_terms(sums, by_row, by_column, 0, P.epilogue)
     inside = (row < rows.remaining)[:, None] & (column < columns.remaining)[None, :]
-    y = finish(y, inside, out_scale_ptr, amax_ptr, P.epilogue.output)
+    # Not `finish`: its atomic on a tensor compiles to loops over the lanes here, and spills.
+    if amax_ptr is not None:
+        gl.atomic_max(amax_ptr, gl.max(gl.max(magnitude_bits(y, inside), 1), 0), sem="relaxed")
+    if out_scale_ptr is not None:
+        y = encode(y, gl.load(out_scale_ptr), P.epilogue.output)
     store_tile(y.to(out_ptr.dtype.element_ty), out_ptr, tile, n)
