@@ -273,6 +273,12 @@ def test_a_new_m_compiles_nothing_within_its_range(name, make, row_counts, most)
     assert len({kernel.program(each, kernel.default_config(each)) for each in problems}) <= most
 
 
+@pytest.mark.parametrize(("n", "k", "tile_m"), [(1024, 4096, 256), (4096, 1024, 128)])
+def test_an_encoders_batch_gets_the_tile_that_was_fastest_on_an_h100(n, k, tile_m):
+    problem = product(16384, n=n, k=k)
+    assert KERNELS["hopper.linear_large_m"].default_config(problem).tile_m == tile_m
+
+
 def test_the_disk_cache_key_does_not_depend_on_which_kernel_came_first():
     program = (
         "import sys; from riffle8.backends.gpu import linear, program, quantize;"

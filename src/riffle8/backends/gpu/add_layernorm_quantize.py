@@ -20,7 +20,7 @@ from riffle8.backends.gpu.norm_rows import (
 )
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, addresses, pointer
 from riffle8.backends.gpu.quantize import result_arguments
-from riffle8.backends.gpu.tiles import await_inputs
+from riffle8.backends.gpu.tiles import await_inputs, program_from_end
 from riffle8.backends.kernel import LayerNormOperands, LayerNormQuantizeLaunch
 from riffle8.problem import LayerNormQuantizeProblem
 
@@ -51,7 +51,7 @@ def _add_layernorm_quantize_kernel(
 ) -> None:
     R: tl.constexpr = C.row
     await_inputs(R.dependent_launch)
-    row = tl.program_id(0)
+    row = program_from_end()
     start = row.to(tl.int64) * R.columns
     h = load_floats(x_ptr + start, R)
     if x_gain_ptr is not None:

@@ -31,7 +31,7 @@ from riffle8.backends.gpu.program import (
     pointer,
 )
 from riffle8.backends.gpu.rotation import declines_rotation, rotate_runs
-from riffle8.backends.gpu.tiles import await_inputs
+from riffle8.backends.gpu.tiles import await_inputs, program_from_end
 from riffle8.backends.kernel import (
     GeluQuantizeLaunch,
     LaunchT,
@@ -130,7 +130,7 @@ def _quantize_kernel(
     await_inputs(C.dependent_launch)
 
     # Widen before multiplying: row * columns wraps once a tensor passes 2**31 elements.
-    index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    index = program_from_end().to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // C.groups_per_row, index % C.groups_per_row
     exists = row < rows
     # A product, since Triton 3.9 forgets what divides a `where`, and then loads one by one.

@@ -24,6 +24,12 @@ def await_product(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 
 
 @triton.jit
+def program_from_end() -> tl.tensor:
+    """For a pass over the rows that a product wrote: L2 still holds the last of them."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def tile_position(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
     """Walks the output in bands of rows, so that tiles in flight share their operands in L2."""
     first_row = tile // (_BAND * column_tiles) * _BAND

@@ -156,6 +156,8 @@ def _time(problem: LinearProblem, config: LargeMConfig, tiles: int, weights: int
     is_long = time > (1e5 if problem.scales_vary_along_k else 2.4e5)
     if config.parts == 1 and problem.m > 256 and (is_long or problem.k % 128):
         time *= 1.1
+    elif config.parts == 1 and problem.m > 4096 and weights == 1:
+        time *= 1.06  # x comes from memory too, as in an encoder's batch
     if config.splits > 1:  # a second launch, which reads the float32 sums
         time += 2000 + 4 * config.splits * problem.m * problem.n / 1000
     return time
