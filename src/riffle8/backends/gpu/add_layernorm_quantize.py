@@ -53,11 +53,12 @@ def _add_layernorm_quantize_kernel(
     await_inputs(R.dependent_launch)
     row = program_from_end()
     start = row.to(tl.int64) * R.columns
-    h = load_floats(x_ptr + start, R)
+    # Rows that have been read should leave L2 before those that are yet to be.
+    h = load_floats(x_ptr + start, R, "evict_first")
     if x_gain_ptr is not None:
         h *= load_floats(x_gain_ptr, R)
     if residual_ptr is not None:
-        h = add_residual(h, residual_ptr + start, R)
+        h = add_residual(h, residual_ptr + start, R, "evict_first")
         if not C.carries_normalized:
             store_row(carried_ptr + start, h, R)
 

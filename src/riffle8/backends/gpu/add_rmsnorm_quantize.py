@@ -18,7 +18,7 @@ from riffle8.backends.gpu.norm_rows import (
 )
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, addresses, pointer
 from riffle8.backends.gpu.quantize import result_arguments
-from riffle8.backends.gpu.tiles import await_inputs, program_from_end
+from riffle8.backends.gpu.tiles import await_inputs
 from riffle8.backends.kernel import NormQuantizeLaunch
 from riffle8.problem import NormQuantizeProblem
 
@@ -39,7 +39,7 @@ def _add_rmsnorm_quantize_kernel(
     C: tl.constexpr,
 ) -> None:
     await_inputs(C.dependent_launch)
-    row = program_from_end()
+    row = tl.program_id(0)
     start = row.to(tl.int64) * C.columns
     h, gain = load_floats(x_ptr + start, C), load_floats(weight_ptr, C) + weight_offset
     if smooth_ptr is not None:

@@ -61,9 +61,9 @@ def row_columns(R: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_floats(row_ptr: tl.tensor, R: tl.constexpr) -> tl.tensor:
+def load_floats(row_ptr: tl.tensor, R: tl.constexpr, EVICTION: tl.constexpr = None) -> tl.tensor:
     column, inside = row_columns(R)
-    return tl.load(row_ptr + column, inside, 0.0).to(tl.float32)
+    return tl.load(row_ptr + column, inside, 0.0, eviction_policy=EVICTION).to(tl.float32)
 
 
 @triton.jit
@@ -73,9 +73,11 @@ def store_row(row_ptr: tl.tensor, values: tl.tensor, R: tl.constexpr) -> None:
 
 
 @triton.jit
-def add_residual(x: tl.tensor, row_ptr: tl.tensor, R: tl.constexpr) -> tl.tensor:
+def add_residual(
+    x: tl.tensor, row_ptr: tl.tensor, R: tl.constexpr, EVICTION: tl.constexpr = None
+) -> tl.tensor:
     """The sum is rounded to the residual's dtype."""
-    return (x + load_floats(row_ptr, R)).to(row_ptr.dtype.element_ty).to(tl.float32)
+    return (x + load_floats(row_ptr, R, EVICTION)).to(row_ptr.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit

@@ -65,6 +65,7 @@ class _Constants:
     groups_per_row: int
     rotated_columns: int
     activation: str | None
+    eviction: str
     computes_scale: bool
     dependent_launch: bool
 
@@ -79,7 +80,7 @@ def _values(
     C: tl.constexpr,
 ) -> tl.tensor:
     offset = row * C.row_stride + column
-    x = tl.load(x_ptr + offset, mask, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + offset, mask, 0.0, eviction_policy=C.eviction).to(tl.float32)
     if C.activation is not None:
         share = passed_share(x, C.activation)
         if up_ptr is not None:
@@ -329,6 +330,8 @@ def _program(
     *,
     codes: bool = True,
 ) -> Program:
+    # A GELU's input is seldom read again, so it should leave L2 before the rows that are to come.
+    is_last_read = activation and gated_stride is None and problem.block_columns <= config.width
     constants = _Constants(
         config,
         Encoding.of(problem, exact=activation is None),
@@ -338,6 +341,7 @@ def _program(
         problem.groups_per_row,
         problem.rotated_columns,
         activation,
+        eviction="evict_first" if is_last_read else "",
         computes_scale=problem.scaling == "computed",
         dependent_launch=problem.hardware.dependent_launch,
     )
