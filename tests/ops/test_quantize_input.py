@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.lowering import needs_realized_inputs
 from torch._inductor.utils import run_and_get_code
 
 import riffle8 as r8
@@ -82,6 +83,20 @@ def test_the_norm_and_one_quantizer_are_one_kernel():
     assert code.count(".run(") == code.count("persistent_reduction(") == 1
     assert len(re.findall(r"= empty_strided_cuda.+torch\.int8", code)) == 1
     assert max(map(relative_error, results, model(x))) < 1e-2
+
+
+@pytest.mark.parametrize("is_weight_only", [False, True])
+@torch.no_grad()
+def test_even_a_first_graph_writes_a_shared_input_once(device, is_weight_only):
+    model, x = Block(device, "int8"), torch.randn(40, 256, device=device).bfloat16()
+    if is_weight_only:
+        model.layers = nn.ModuleList(
+            r8.Linear(each.weight.with_inputs(None)) for each in model.layers
+        )
+    for name in ("linear", "linear_detached"):  # as if Inductor had never met them
+        needs_realized_inputs.discard(getattr(torch.ops.riffle8, name).default)
+    _, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
+    assert len(re.findall(rf"= empty_strided_{device}\(\(40, 256\).+(?:int8|bfloat16)", code)) == 1
 
 
 @pytest.mark.parametrize("options", [{"rotation": 64}, {"block": (1, 128), "k": 200}], ids=str)

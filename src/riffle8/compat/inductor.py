@@ -36,6 +36,17 @@ def rewrite_calls(operator: Any, can_inline: Callable[..., bool], inline: Callab
         register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=patterns)(handler)
 
 
+def share_inputs(operator: Any) -> None:
+    """Calls of `operator` that read one tensor get one buffer.
+
+    Inductor would learn this at the first call that it lowers. That is too late for the inputs of
+    a process's first graph, which it would write once for each call.
+    """
+    from torch._inductor.lowering import add_needs_realized_inputs
+
+    add_needs_realized_inputs(operator)
+
+
 def hold_rows_in_registers(operator: Any) -> None:
     """In the kernels that `operator` is inlined into.
 

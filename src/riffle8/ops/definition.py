@@ -16,6 +16,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.forward_ad import unpack_dual
 
 from riffle8.blocks import Block
+from riffle8.compat.inductor import share_inputs
 from riffle8.compat.torch_internals import is_forward_mode, is_transformed, tree_leaves
 from riffle8.ops.choice import first_backend
 from riffle8.tracing import is_traced
@@ -96,6 +97,11 @@ def define_operator(
     def run_flat(*flat: Any) -> Any:
         return run(*regrouped(flat))  # type: ignore[call-arg]
 
+    def allocate_flat(*flat: Any) -> Any:
+        if not flat[0].is_meta:  # it is being traced, so the compiler's import is no surprise
+            share_inputs(getattr(torch.ops.riffle8, name).default)
+        return allocate(*regrouped(flat))  # type: ignore[misc]
+
     full_name, schema = f"riffle8::{name}", _schema(slots, mutates, returns)
     if detached:
         torch.library.define(full_name, schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -104,7 +110,7 @@ def define_operator(
     else:
         operator = torch.library.custom_op(full_name, run_flat, mutates_args=mutates, schema=schema)
     if allocate is not None:
-        torch.library.register_fake(operator, lambda *flat: allocate(*regrouped(flat)))
+        torch.library.register_fake(operator, allocate_flat)
     if gradient is not None:
         _register_gradient(operator, gradient, [slot for slot, _ in slots], regrouped)
     differentiable = [list(hints).index(each) for each in gradient.of] if gradient else []
@@ -160,7 +166,8 @@ class _Carrier(NamedTuple):
     @staticmethod
     def of(name: str, hint: Any) -> "_Carrier":
         if hint in _SCHEMA_TYPES:
-            return _Carrier([(name, _SCHEMA_TYPES[hint])], lambda value: [value], _next_value)
+            rebuild = _next_block if hint in (Block, Block | None) else next
+            return _Carrier([(name, _SCHEMA_TYPES[hint])], lambda value: [value], rebuild)
         if hasattr(hint, "flat"):
             fields, make, parts_of = (
                 typing.get_type_hints(hint.from_flat),
@@ -180,9 +187,9 @@ class _Carrier(NamedTuple):
         return _Carrier(slots, flatten, lambda flat: make(*[part.rebuild(flat) for part in parts]))
 
 
-def _next_value(flat: Iterator[Any]) -> Any:
-    value = next(flat)
-    return tuple(value) if isinstance(value, list) else value  # plans are keyed by it
+def _next_block(flat: Iterator[Any]) -> Block | None:
+    extents = next(flat)
+    return None if extents is None else tuple(extents)  # plans are keyed by it
 
 
 def _fields_of(value: Any) -> Sequence[Any]:

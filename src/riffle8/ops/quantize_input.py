@@ -16,6 +16,7 @@ from riffle8.compat.inductor import hold_rows_in_registers, rewrite_calls
 from riffle8.compat.torch_internals import constant_when_compiled
 from riffle8.formats import FORMATS, HALF_DTYPES, SMALLEST_AMAX
 from riffle8.hardware import capabilities_of
+from riffle8.ops.allocation import Allocator, allocator
 from riffle8.ops.arguments import Form, form_of, kernel_input
 from riffle8.ops.choice import Choice, choose
 from riffle8.ops.definition import define_operator, needs_gradient, planned
@@ -45,32 +46,38 @@ def _gains_from_fusion(device: torch.device) -> bool:
 
 
 @planned
-def _plan(x: Form, target_fields: tuple) -> Choice | None:
-    shape, dtype, device = x
-    problem = Target._make((*target_fields, None)).problem((_as_matrix(shape), dtype, device))
-    return choose(problem, device) if math.prod(shape) else None
+def _plan(x: Form, target_fields: tuple) -> tuple[Choice | None, Allocator, Allocator]:
+    (shape, dtype, device), target = x, Target._make((*target_fields, None))
+    problem = target.problem((_as_matrix(shape), dtype, device))
+    return (
+        choose(problem, device) if math.prod(shape) else None,
+        allocator(shape, target.dtype, device),
+        allocator(_grid(shape, target), torch.float32, device),
+    )
 
 
 def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
+def _grid(shape: Sequence[int], target: Target) -> tuple[int, ...]:
+    """Of the scales, as products take it, so that they can share them."""
+    return target.computed_grid(_as_matrix(shape))
+
+
 def _run(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-    codes, computed = _allocate(x, target)
-    if choice := _plan(form_of(x), target[:-1]):
+    choice, new_codes, new_scale = _plan(form_of(x), target[:-1])
+    codes, computed = new_codes(), new_scale()
+    if choice:
         scale = target.scale_beside(computed)
         choice.launch(kernel_input(x), codes, scale, None, target.amax_limit, None, None)
     return codes, computed
 
 
 def _allocate(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-    grid = target.computed_grid(_as_matrix(x.shape))  # as products take it, so they can share it
-    return x.new_empty(x.shape, dtype=target.dtype), x.new_empty(grid, dtype=torch.float32)
-
-
-def _shapes(x: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     _teach_inductor()  # not on import, as importing Inductor takes seconds
-    return _allocate(x, target)
+    grid = _grid(x.shape, target)
+    return x.new_empty(x.shape, dtype=target.dtype), x.new_empty(grid, dtype=torch.float32)
 
 
 @functools.cache
@@ -117,4 +124,4 @@ def _group_size(target: Target, columns: int) -> int:
     return min(resolve_block(target.block, (columns,))[0], columns)
 
 
-_operator = define_operator("quantize_input", _run, _shapes, detached=True)
+_operator = define_operator("quantize_input", _run, _allocate, detached=True)
