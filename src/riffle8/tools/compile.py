@@ -112,13 +112,11 @@ def surrounding_problems(product: LinearProblem) -> Iterator[Problem]:
 
 def default_builds(problems: Iterable[Problem], first: str | None = None) -> list[Build]:
     """The distinct binaries that untuned choice gives `problems`, from the backend `first` down."""
-    from riffle8.backends.gpu.program import TritonKernel  # these import Triton
-    from riffle8.backends.gpu.split_k import adding_program
+    from riffle8.backends.gpu.split_k import adding_program  # it imports Triton
 
     builds: dict[object, Build] = {}
     for problem in problems:
-        kernel = next(willing_kernels(problem, backends_from(first), []), None)
-        if not isinstance(kernel, TritonKernel):
+        if (kernel := _gpu_kernel(problem, first, [])) is None:
             continue
         config = kernel.default_config(problem)
         launched = [Build(kernel.name, config, kernel.program(problem, config))]
@@ -184,12 +182,16 @@ def model_builds(
     return builds
 
 
-def _why_no_gpu_kernel(problem: Problem, first: str | None) -> str | None:
+def _gpu_kernel(problem: Problem, first: str | None, passed_over: list[tuple[str, str]]) -> Any:
     from riffle8.backends.gpu.program import TritonKernel
 
-    passed_over: list[tuple[str, str]] = []
     kernel = next(willing_kernels(problem, backends_from(first), passed_over), None)
-    if isinstance(kernel, TritonKernel):
+    return kernel if isinstance(kernel, TritonKernel) else None
+
+
+def _why_no_gpu_kernel(problem: Problem, first: str | None) -> str | None:
+    passed_over: list[tuple[str, str]] = []
+    if _gpu_kernel(problem, first, passed_over):
         return None
     reasons = "".join(f"; not {name}: {reason}" for name, reason in passed_over)
     return f"no GPU kernel takes {problem}{reasons}"
