@@ -82,6 +82,7 @@ NARROW_HEADS = Heads(64, 8, 64, 4096, 4608, 5120)
 DELTA_HEADS = DeltaHeads(
     16, 2, 128, 128, (0, 2048, 4096, 8192, 12288, 12416), (128, 128, 256, 256, 2, 2), 12448, 1e-6
 )
+LAST_WIDE_LOAD = r"ld\.global\S+evict_first\S+\.v4"
 CASES = [
     ("gpu.quantize", rows(64), FP8_OUTPUT),
     ("gpu.quantize", rows(64, INT8, 34816, amax_limit=True, masks_rows=True), r"max\.NaN"),
@@ -108,9 +109,9 @@ CASES = [
     (
         "gpu.add_layernorm_quantize",
         LayerNormQuantizeProblem(rows(64), (BF16,) * 8, True),
-        WIDE_LOAD,
+        LAST_WIDE_LOAD,
     ),
-    ("gpu.gelu_quantize", GeluQuantizeProblem(rotated(8192), "gelu"), WIDE_LOAD),
+    ("gpu.gelu_quantize", GeluQuantizeProblem(rotated(8192), "gelu"), LAST_WIDE_LOAD),
     ("gpu.quantize", rotated(8192), WIDE_LOAD),
     ("gpu.quantize", rotated(1, 200), SHUFFLE),
     ("gpu.add_rmsnorm_quantize", NormQuantizeProblem(rotated(8192), BF16, None, True), WIDE_LOAD),
