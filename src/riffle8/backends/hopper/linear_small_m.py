@@ -151,9 +151,12 @@ def _quantize_inputs(
 
 
 @gluon.jit
-def _forbid_unrolling() -> None:
-    """For a loop's first line. Unrolling three INT8 steps, ptxas 12.8 and 12.9 lose a product."""
-    gl.inline_asm_elementwise('.pragma "nounroll"; // $0', "=r", [], gl.int32, False, 1)
+def _hidden(STEPS: gl.constexpr, m: gl.tensor) -> gl.tensor:
+    """STEPS, in a form that ptxas cannot count: unrolling three INT8 steps, it loses a product.
+
+    A `nounroll` pragma acts only at the very start of a loop, where LLVM may put other things.
+    """
+    return STEPS + gl.minimum(m, 0) if STEPS > 1 else STEPS
 
 
 @gluon.jit
@@ -215,8 +218,7 @@ def _linear_small_m_kernel(
         of_columns = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, column, C.epilogue)
 
         sums = zeros
-        for step in range(C.steps):
-            _forbid_unrolling()
+        for step in range(_hidden(C.steps, m)):
             async_copy.wait_group(STAGES - 2)
             fence_async_shared()
             barrier()

@@ -31,11 +31,12 @@ def _nothing(waves, inst, *operands):
     """The first two only shift time, and the launch acts on the others."""
 
 
-@models("s_waitcnt", modifiers=("vmcnt", "lgkmcnt"))
+@models("s_waitcnt", modifiers=("vmcnt", "lgkmcnt", "expcnt"))
 def _wait(waves, inst):
     """Memory and LDS answer in order. Scalar loads do not, so only a count of 0 covers one.
 
-    A count that is not written is encoded as the largest that its field holds.
+    A count that is not written is encoded as the largest that its field holds. `expcnt` counts
+    exports, which no modelled instruction makes.
     """
     counts = {"vmcnt": 63, "lgkmcnt": 15} | inst.modifiers
     waves.wait("vmem", counts["vmcnt"])
