@@ -15,6 +15,7 @@ from torch import Tensor
 
 from riffle8.backends.gpu.codes import Encoding, encode, encode_stochastically, scale_for
 from riffle8.backends.gpu.program import FLOAT32, INT32, Program, TritonKernel, address, pointer
+from riffle8.backends.gpu.tiles import program_from_end
 from riffle8.backends.kernel import QuantizeLaunch
 from riffle8.blocks import block_grid, ceil_div, next_power_of_two
 from riffle8.problem import QuantizeProblem
@@ -59,7 +60,7 @@ def _quantize_blocks_kernel(
     TILE_ROWS: tl.constexpr = C.config.tile_rows
     TILE_COLUMNS: tl.constexpr = C.config.tile_columns
     # The second launch goes backwards, and so starts with what the first one left in L2.
-    tile = tl.where(gathering != 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))
+    tile = tl.where(gathering != 0, tl.program_id(0), program_from_end())
     down, across = tile // C.tiles_across, tile % C.tiles_across
     tiles_down_block = tl.cdiv(block_rows, TILE_ROWS)
     scale_row, first_row = down // tiles_down_block, down % tiles_down_block * TILE_ROWS

@@ -25,7 +25,7 @@ def await_product(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 
 @triton.jit
 def program_from_end() -> tl.tensor:
-    """For a pass over the rows that a product wrote: L2 still holds the last of them."""
+    """For a pass over the rows that the previous kernel went through: L2 still holds the last."""
     return tl.num_programs(0) - 1 - tl.program_id(0)
 
 
