@@ -10,8 +10,7 @@ from triton.experimental.gluon.language.amd.cdna3 import buffer_load, buffer_sto
 from triton.experimental.gluon.language.amd.cdna4 import mfma_scaled
 
 from riffle8.backends.cdna.tiles import Span, Tile, span_from
-from riffle8.backends.gpu.codes import encode
-from riffle8.backends.gpu.epilogue import apply_terms, column_terms, magnitude_bits, row_terms
+from riffle8.backends.gpu.epilogue import apply_terms, column_terms, finish, row_terms
 from riffle8.backends.gpu.tiles import scale_row
 
 
@@ -195,9 +194,5 @@ def finish_tile(
     by_column = column_terms(w_scale_ptr, w_sums_ptr, bias_ptr, own_column, P.epilogue)
     y = apply_terms(sums, by_row, by_column, 0, P.epilogue)
     inside = (row < rows.remaining)[:, None] & (column < columns.remaining)[None, :]
-    # Not `finish`: its atomic on a tensor compiles to loops over the lanes here, and spills.
-    if amax_ptr is not None:
-        gl.atomic_max(amax_ptr, gl.max(gl.max(magnitude_bits(y, inside), 1), 0), sem="relaxed")
-    if out_scale_ptr is not None:
-        y = encode(y, gl.load(out_scale_ptr), P.epilogue.output)
+    y = finish(y, inside, out_scale_ptr, amax_ptr, P.epilogue.output)
     store_tile(y.to(out_ptr.dtype.element_ty), out_ptr, tile, n)

@@ -99,12 +99,6 @@ def apply_terms(
 
 
 @triton.jit
-def magnitude_bits(y: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Magnitudes order as their bits do, NaN on top, and a maximum is the same in any order."""
-    return tl.where(inside, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
-
-
-@triton.jit
 def finish(
     y: tl.tensor,  # two-dimensional, float32
     inside: tl.tensor,  # which of its elements exist
@@ -116,8 +110,10 @@ def finish(
     # Encoded first, since the other order spills on Hopper under Triton 3.9.
     stored = y if out_scale_ptr is None else encode(y, tl.load(out_scale_ptr), ENCODING)
     if amax_ptr is not None:
-        bits = magnitude_bits(y, inside)
+        # Magnitudes order as their bits do, NaN on top, and a maximum is the same in any order.
+        bits = tl.where(inside, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
         # Both axes are kept, since for sm_100 Triton fails on a reduction of a vector here.
         largest = tl.max(tl.max(bits, 1, keep_dims=True), 0, keep_dims=True)
-        tl.atomic_max(amax_ptr + largest * 0, largest, sem="relaxed")
+        # On AMD, an atomic of a tensor would compile to loops over the lanes, and spill.
+        tl.atomic_max(amax_ptr, largest.reshape(()), sem="relaxed")
     return stored
