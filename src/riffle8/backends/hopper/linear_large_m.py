@@ -228,10 +228,10 @@ def bind_tiles(
 
 
 def _producer_registers(problem: LinearProblem, config: LargeMConfig, experts: int | None) -> int:
-    """The consumers get the rest, and need more with a second part or with groups to look up."""
-    if config.consumers == 1 or (config.parts == 1 and not experts):
+    """The consumers get the rest, and need more for a second part, for groups, or for amax."""
+    if config.consumers == 1 or (config.parts == 1 and not (experts or problem.returns_amax)):
         return 56
-    return 40 if experts or problem.scales_vary_along_k else 24
+    return 40 if config.parts == 1 or experts or problem.scales_vary_along_k else 24
 
 
 def _maps(
