@@ -29,6 +29,7 @@ from riffle8.backends.gpu.attend_config import (
     candidate_configs,
     count_teams,
     kept_rows_of,
+    register_limit,
     turning_of,
 )
 from riffle8.backends.gpu.codes import Encoding
@@ -405,8 +406,15 @@ class TritonAttend(TritonKernel[AttendProblem, AttendConfig, AttendLaunch]):
             FLOAT32,
             *[INT32] * 6,
         )
-        overlaps = constants.dependent_launch
-        return Program(_attend_kernel, arguments, constants, config.warps, config.stages, overlaps)
+        return Program(
+            _attend_kernel,
+            arguments,
+            constants,
+            config.warps,
+            config.stages,
+            constants.dependent_launch,
+            register_limit(problem, config),
+        )
 
     def bind(
         self, problem: AttendProblem, config: AttendConfig, launch: Callable[..., None]

@@ -46,6 +46,12 @@ def candidate_configs(problem: AttendProblem) -> list[AttendConfig]:
     return [few, many] if 2 * teams <= hardware.processors else [many, few]
 
 
+def register_limit(problem: AttendProblem, config: AttendConfig) -> int | None:
+    """Left alone, ptxas spills to fit a fifth program of narrow 16-bit heads on a processor."""
+    is_16_bit = problem.rotary.dtype.itemsize == 2 and not problem.quantized
+    return 128 if is_16_bit and turning_of(problem).lanes <= 64 and config.warps == 4 else None
+
+
 def turning_of(problem: AttendProblem) -> Turning:
     turning = Turning.of(problem.rotary)  # an INT8 matrix instruction takes 32 elements at least
     return replace(turning, lanes=max(turning.lanes, 32)) if problem.quantized else turning
