@@ -144,6 +144,11 @@ CASES = [
         )
     ),
     (
+        "gpu.attend",
+        attending(Heads(32, 2, 64, 4096, 4224, 4352, 1e-6, gated=True), 128, BF16, softcap=50.0),
+        r"mma\S+bf16",
+    ),
+    (
         "gpu.gated_delta",
         DeltaProblem(H100, 1, DELTA_HEADS, 4, (*[BF16] * 6, torch.float32)),
         WIDE_LOAD,
