@@ -26,6 +26,7 @@ from riffle8.tools.compile import (
 from riffle8.tools.resources import resources_of
 from tests.support import CDNA, E4M3, E4M3_FNUZ, E5M2
 from tests.support.amd_emulator import emulate
+from tests.support.older_gpus import OLDER_GPUS
 
 pytest.importorskip("triton")
 
@@ -259,6 +260,6 @@ def test_the_docs_list_every_architecture():
     assert rows == {
         name: "Run" if each.has_been_run else "Emulated" if name in CDNA else "Compiled"
         for name, each in ARCHITECTURES.items()
-    } | dict.fromkeys(["sm_86"], "Run on an H100")
+    } | dict.fromkeys(OLDER_GPUS, "Run on an H100")
     for arch, tritons in RUN_WITH_TRITON.items():
         assert f"`{arch}` with Triton {' and '.join(tritons)}" in page
