@@ -79,6 +79,22 @@ def test_other_architectures_keep_their_names_on_disk(tmp_path, device, family):
         assert {name: each.shape for name, each in stored if "_scale" not in name} == shapes
 
 
+@pytest.mark.filterwarnings("ignore:.*in floats")
+@pytest.mark.parametrize("part", ["encoder", "decoder"])
+@pytest.mark.parametrize("family", ["whisper", "bart", "t5"])
+def test_a_part_of_an_encoder_decoder_loads_as_that_part(tmp_path, device, family, part):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(family, decoder_layers=1, decoder_attention_heads=2, **sizes)
+    model = getattr(transformers.AutoModel.from_config(config), part).eval()
+    model.save_pretrained(tmp_path / "float")
+    save(r8.quantize_model(model.to(device), "int8"), tmp_path / "saved")
+    convert(str(tmp_path / "float"), tmp_path / "converted", SCHEMES["int8"])
+    for folder, scheme in (("float", "int8"), ("saved", "auto"), ("converted", "auto")):
+        loaded = r8.load(tmp_path / folder, scheme, device=device)
+        assert type(loaded) is type(model)
+        assert_same_tensors(loaded, model)
+
+
 @pytest.mark.parametrize("name", [name for name, each in SCHEMES.items() if not each.static])
 def test_converting_writes_what_loading_and_saving_would(tmp_path, device, name):
     source, saved, converted = (tmp_path / each for each in ("float", "saved", "converted"))

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -122,14 +124,25 @@ def model_class(config: Any, source: Source, trust_remote_code: bool = False) ->
         named += [own_classes[key] for key in _AUTO_CLASSES if key in own_classes]
         if named:
             return _remote_class(named[0], source)
-    for name in config.architectures or ():
-        found = getattr(transformers, str(name), None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
+    if exported := _named_class(config, transformers):
+        return exported
     for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
         if type(config) in mapping:
-            return mapping[type(config)]
+            default = mapping[type(config)]
+            # A part that was saved alone, such as Whisper's encoder, is not exported.
+            return _named_class(config, inspect.getmodule(default)) or default
     raise CheckpointError(f"transformers has no model for the architecture {config.architectures}")
+
+
+def _named_class(config: Any, module: ModuleType | None) -> Any:
+    """The first of the configuration's architectures that is a model in `module`, if any is."""
+    from transformers import PreTrainedModel
+
+    for name in config.architectures or ():
+        found = getattr(module, str(name), None)
+        if isinstance(found, type) and issubclass(found, PreTrainedModel):
+            return found
+    return None
 
 
 def read_skeleton(
