@@ -268,7 +268,7 @@ def test_a_rank_that_dies_is_an_error_and_no_hang():
     on_ranks(4, lose_the_last_rank)
 
 
-def test_generate_under_torchrun(tmp_path):
+def generate_under_torchrun(tmp_path, module):
     write_tokenizer(tmp_path)
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
     with socket.socket() as free:
@@ -278,8 +278,9 @@ def test_generate_under_torchrun(tmp_path):
         f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
     options = "--device cpu --scheme int8-weight-only --prompt w9 --max-new-tokens 6 --json"
-    command = [sys.executable, "-m", *torchrun.split(), "-m", "riffle8", "generate", tmp_path]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(Path(r8.__file__).parents[1])}
+    command = [sys.executable, "-m", *torchrun.split(), "-m", module, "generate", tmp_path]
+    roots = os.pathsep.join(map(str, (Path(r8.__file__).parents[1], Path(__file__).parents[2])))
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": roots}
     done = subprocess.run(
         [*command, *options.split()],
         env=environment,
@@ -288,6 +289,17 @@ def test_generate_under_torchrun(tmp_path):
         timeout=PATIENCE,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_ranks_group_ends_before_its_interpreter(tmp_path):
+    """A thread of gloo's that outlives the interpreter may abort the process."""
+    done = generate_under_torchrun(tmp_path, "tests.support.watched_groups")
+    assert done.stderr.count("groups used: 1; alive at exit: 0") == 2
+
+
+def test_generate_under_torchrun(tmp_path):
+    done = generate_under_torchrun(tmp_path, "riffle8")
     report, whole = json.loads(done.stdout), r8.load(tmp_path, ROWS, device="cpu")
     tokens = whole.generate(torch.tensor([[5, 9, 6]]), max_new_tokens=6)[0, 3:]
     assert (report["ranks"], report["text"]) == (

@@ -1,7 +1,9 @@
 """Joining the other processes that torchrun has started."""
 
+import atexit
 import contextlib
 import datetime
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -18,14 +20,18 @@ _PATIENCE = datetime.timedelta(minutes=10)  # ranks may finish loading minutes a
 def launched_ranks(device: str | None) -> Iterator[tuple[torch.device, Any]]:
     """This process's device, and the mesh of all of them; None for a process that runs alone."""
     target = resolve_device(device)
-    if "LOCAL_RANK" not in os.environ or (count := int(os.environ.get("WORLD_SIZE", 1))) == 1:
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield target, None
         return
     if target.type == "cuda":
         target = _own_gpu(device)
         torch.cuda.set_device(target)
     dist.init_process_group("nccl" if target.type == "cuda" else "gloo", timeout=_PATIENCE)
-    yield target, dist.init_device_mesh(target.type, (count,))
+    # gloo's threads end only when their group is freed, and may abort the process if they outlive
+    # the interpreter. torch keeps the default group for good, and a model's cycles hold this one.
+    group = dist.new_group(timeout=_PATIENCE)
+    atexit.register(gc.collect)
+    yield target, dist.DeviceMesh.from_group(group, target.type)
     # Not after an error: this may wait for the other ranks, which may be waiting for this one.
     dist.destroy_process_group()
 
