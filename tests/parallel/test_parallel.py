@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -279,8 +278,7 @@ def generate_under_torchrun(tmp_path, module):
     )
     options = "--device cpu --scheme int8-weight-only --prompt w9 --max-new-tokens 6 --json"
     command = [sys.executable, "-m", *torchrun.split(), "-m", module, "generate", tmp_path]
-    roots = os.pathsep.join(map(str, (Path(r8.__file__).parents[1], Path(__file__).parents[2])))
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": roots}
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
         [*command, *options.split()],
         env=environment,
