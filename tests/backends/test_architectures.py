@@ -1,9 +1,6 @@
 """What compiles for each architecture of docs/hardware.md, and into which instructions."""
 
-import os
 import re
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +23,7 @@ from riffle8.tools.compile import (
 from riffle8.tools.resources import resources_of
 from tests.support import CDNA, E4M3, E4M3_FNUZ, E5M2
 from tests.support.amd_emulator import emulate
+from tests.support.child_python import run_python
 from tests.support.older_gpus import OLDER_GPUS
 
 pytest.importorskip("triton")
@@ -235,9 +233,8 @@ def test_fp8_is_widened_alike_whichever_gpu_a_process_compiled_for_first(tmp_pat
         "builds = [default_builds([each])[0].program.compile(each.hardware) for each in problems];"
         "print(builds[-1].asm['amdgcn'])"
     )
-    changes = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
-    code = subprocess.check_output([sys.executable, "-c", program], env=os.environ | changes)
-    assert b"v_cvt_pk_f32_fp8" in code
+    code = run_python("-c", program, TRITON_CACHE_DIR=str(tmp_path)).stdout
+    assert "v_cvt_pk_f32_fp8" in code
 
 
 @pytest.mark.parametrize("arch", CDNA)

@@ -1,9 +1,7 @@
 """Every GPU kernel compiles to the instructions it should, on a machine with no GPU too."""
 
-import os
 import re
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -36,6 +34,7 @@ from riffle8.problem import (
     SortProblem,
 )
 from tests.support import E4M3, E4M3_FNUZ, E5M2
+from tests.support.child_python import run_python
 
 pytest.importorskip("triton")
 
@@ -292,9 +291,5 @@ def test_the_disk_cache_key_does_not_depend_on_which_kernel_came_first():
         "programs = {program.Program(each, (), None, 4) for each in functions};"
         "print(sorted(each.function.cache_key for each in programs))"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    forward, backward = (
-        subprocess.check_output([sys.executable, "-c", program, order], env=environment)
-        for order in ("1", "-1")
-    )
+    forward, backward = (run_python("-c", program, order).stdout for order in ("1", "-1"))
     assert forward == backward

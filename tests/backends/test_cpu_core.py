@@ -42,6 +42,7 @@ from tests.support import (
     same_bits,
     use_core,
 )
+from tests.support.child_python import run_python
 from tests.support.decoding_ops import AttendCase, Attending
 
 ROOT = Path(__file__).parents[2]
@@ -52,15 +53,6 @@ EVERY_KERNEL = (
     "linear_16bit linear_float linear_int8 prompt_attention quantize replay rotary route "
     "scatter_quantize silu_mul_quantize sort_choices"
 )
-
-
-def run_python(*arguments, **variables):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
-    result = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def int8_codes(codes):
@@ -271,7 +263,7 @@ def test_it_runs_on_torchs_threads_and_as_many_as_torch_is_told():
         "    torch.set_num_threads(threads)\n"
         "    before = count(); r8.linear(x, w); print(count() - before)\n"
         "before = count(); x.exp(); print(count() - before)",
-    )
+    ).stdout
     assert output.split() == ["0", "2", "0"]
 
 
@@ -316,7 +308,7 @@ def test_without_a_compiler_the_package_installs_and_info_says_so(tmp_path):
     run_python("-c", program, project, CXX="no-such-compiler")
     with zipfile.ZipFile(next(project.glob("*.whl"))) as wheel:
         wheel.extractall(installed)
-    info = run_python("-m", "riffle8", "info", PYTHONPATH=str(installed))
+    info = run_python("-m", "riffle8", "info", PYTHONPATH=str(installed)).stdout
     assert re.search(r"native core +was not built: no C\+\+ compiler was found \(no-such", info)
 
 
@@ -342,7 +334,7 @@ def test_ragged_shapes_under_address_and_undefined_behaviour_sanitizers(tmp_path
         *(each.name for each in instruction_sets),
         LD_PRELOAD=f"{runtime} libstdc++.so.6",  # or the runtime cannot intercept torch's throws
         ASAN_OPTIONS="detect_leaks=0",
-    )
+    ).stdout
     assert output.splitlines() == [f"{each.name} {EVERY_KERNEL}" for each in instruction_sets]
 
 
@@ -357,7 +349,7 @@ def test_a_clang_build_brings_no_openmp_of_its_own(tmp_path, monkeypatch):
     imports = subprocess.check_output(["nm", "-Du", tmp_path / build.LIBRARY], text=True)
     assert "malloc" in imports
     assert not re.search("omp|kmp", imports, re.IGNORECASE)
-    output = run_python("-m", "tests.support.ragged_shapes", tmp_path, *installed_cores())
+    output = run_python("-m", "tests.support.ragged_shapes", tmp_path, *installed_cores()).stdout
     assert output.splitlines() == [f"{name} {EVERY_KERNEL}" for name in installed_cores()]
 
 

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,11 +8,7 @@ from riffle8.backends import BACKENDS
 from riffle8.backends.cpu import core
 from riffle8.ops.definition import forget_plans
 from tests.support import assert_product, kernels, packed_weight
-
-
-def run_python(program):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+from tests.support.child_python import run_python
 
 
 def test_explain_names_the_kernel_and_why_not_the_others():
@@ -56,28 +49,30 @@ def test_a_kernel_that_fails_to_build_gives_way_visibly(monkeypatch, request):
 
 def test_importing_riffle8_imports_neither_triton_nor_transformers():
     program = "import sys, riffle8; print({'triton', 'transformers'} & set(sys.modules))"
-    assert run_python(program).strip() == "set()"
+    assert run_python("-c", program).stdout.strip() == "set()"
 
 
 def test_everything_works_without_triton(device):
     output = run_python(
+        "-c",
         "import sys; sys.modules['triton'] = None\n"
         "import torch, riffle8 as r8\n"
         "from riffle8.backends import BACKENDS\n"
         f"x = torch.ones(2, 8, device='{device}')\n"
         "print(r8.linear(x, r8.preshuffle(r8.quantize(x))).round().tolist())\n"
-        "print(BACKENDS['gpu'].unavailable(r8.capabilities('sm_90')))"
-    )
+        "print(BACKENDS['gpu'].unavailable(r8.capabilities('sm_90')))",
+    ).stdout
     assert output.startswith("[[8.0, 8.0], [8.0, 8.0]]\ncannot be imported (ModuleNotFoundError")
 
 
 def test_plain_triton_loads_without_gluon():
     pytest.importorskip("triton")
     output = run_python(
+        "-c",
         "import sys, riffle8 as r8\n"
         "from riffle8.backends import BACKENDS\n"
         "sys.modules['triton.experimental.gluon.language.nvidia.hopper'] = None\n"
         "print([BACKENDS[name].unavailable(r8.capabilities('sm_90')) is None"
-        " for name in ('hopper', 'gpu')])"
-    )
+        " for name in ('hopper', 'gpu')])",
+    ).stdout
     assert output.strip() == "[False, True]"

@@ -1,7 +1,4 @@
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -27,6 +24,7 @@ from tests.support import (
     relative_error,
     same_bits,
 )
+from tests.support.child_python import run_python
 
 fp8_and_int8 = pytest.mark.parametrize("dtype", ["fp8", "int8"])
 F32 = torch.float32
@@ -181,11 +179,7 @@ def test_int8_is_exact_when_onednn_is_held_to_avx2():
         "q = r8.from_codes(torch.full((32, 64), 127, dtype=torch.int8), 1.0, 'tensor');"
         "print(r8.linear(q, q, out_dtype=torch.float32).unique().tolist())"
     )
-    environment = os.environ | {
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    output = run_python("-c", program, ONEDNN_MAX_CPU_ISA="AVX2").stdout
     assert output.strip() == "[1032256.0]"
 
 

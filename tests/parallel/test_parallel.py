@@ -5,8 +5,6 @@ import json
 import logging
 import os
 import socket
-import subprocess
-import sys
 import weakref
 from unittest import mock
 
@@ -22,6 +20,7 @@ from riffle8.ops.cuts import Cut
 from riffle8.parallel.weights import cut_parameter
 from tests.support import exact_values, relative_error, same_bits, tiny_model
 from tests.support.checkpoint_files import FIXTURES, TOKENS, logits, write_tokenizer
+from tests.support.child_python import run_python
 from tests.support.moe_models import moe_model
 from tests.support.several_ranks import LOOPBACK, PATIENCE, on_ranks
 
@@ -277,17 +276,8 @@ def generate_under_torchrun(tmp_path, module):
         f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
     options = "--device cpu --scheme int8-weight-only --prompt w9 --max-new-tokens 6 --json"
-    command = [sys.executable, "-m", *torchrun.split(), "-m", module, "generate", tmp_path]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(
-        [*command, *options.split()],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    return done
+    command = ["-m", *torchrun.split(), "-m", module, "generate", tmp_path]
+    return run_python(*command, *options.split(), timeout=PATIENCE, **LOOPBACK)
 
 
 def test_a_ranks_group_ends_before_its_interpreter(tmp_path):
